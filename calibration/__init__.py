@@ -1,0 +1,1 @@
+"""Fits and judges: calibrators, thresholds and metrics. Never imports torch."""

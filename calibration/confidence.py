@@ -1,0 +1,51 @@
+"""Fitting the map from mean probabilities to the chance of being right."""
+
+import numpy as np
+
+from edge_uq import thresholds
+from edge_uq.arrays import Floats, Integers
+
+# Normal priors that hold a small calibration set near "no change".
+_SLOPE_DEVIATION, _OFFSET_DEVIATION = 0.5, 1.5
+_FOLDS = 5
+
+
+def fit_scaling(probabilities: Floats, labels: Integers) -> tuple[float, Floats]:
+    """The slope and class offsets of `thresholds.rescale` that best explain the labels.
+
+    The offsets undo balanced training, which makes a rare class's calls far less often right than they look.
+    """
+    count, classes = probabilities.shape
+    logs = np.log(np.maximum(probabilities, thresholds.LEAST_PROBABILITY))
+    design = np.concatenate([logs[..., None], np.broadcast_to(np.eye(classes), (count, classes, classes))], axis=2)
+    observed = design[np.arange(count), labels].sum(axis=0)
+    unchanged = np.r_[1.0, np.zeros(classes)]
+    stiffness = np.r_[_SLOPE_DEVIATION, np.full(classes, _OFFSET_DEVIATION)] ** -2.0
+
+    def loss(at: Floats) -> float:
+        return np.logaddexp.reduce(design @ at, axis=1).sum() - observed @ at + stiffness @ (at - unchanged) ** 2 / 2
+
+    # The loss is convex, and an export fits some 1,800 of these: Newton's method needs about six steps for each.
+    at, current = unchanged, loss(unchanged)
+    for _ in range(50):
+        weighted = thresholds.rescale(probabilities, at[0], at[1:])[..., None] * design
+        means = weighted.sum(axis=1)
+        gradient = means.sum(axis=0) - observed + stiffness * (at - unchanged)
+        hessian = np.tensordot(weighted, design, ((0, 1), (0, 1))) - means.T @ means + np.diag(stiffness)
+        step = np.linalg.solve(hessian, gradient)
+        if gradient @ step < 1e-8:
+            break
+        while (tried := loss(at - step)) > current:
+            step = step / 2
+        at, current = at - step, tried
+    return float(at[0]), at[1:]
+
+
+def held_out_confidence(probabilities: Floats, labels: Integers) -> Floats:
+    """Each image's confidence under a fit to the other four fifths."""
+    fold = np.empty(len(labels), int)
+    fold[np.argsort(labels, kind="stable")] = np.arange(len(labels)) % _FOLDS
+    confidence = np.empty(len(labels))
+    for held in (fold == number for number in np.unique(fold)):
+        confidence[held] = thresholds.confidence(probabilities[held], *fit_scaling(probabilities[~held], labels[~held]))
+    return confidence

@@ -1,0 +1,220 @@
+"""The figures that say whether a model is fit to ship."""
+
+from collections import Counter
+from functools import partial
+
+import numpy as np
+
+from edge_uq import measures
+from edge_uq.arrays import Flags, Floats, Integers
+from edge_uq.calibration import metrics
+from edge_uq.calibration.intervals import RESAMPLES, Bootstrap, Estimate
+from edge_uq.calibration.scoring import Answers, Scored
+from edge_uq.methods import Method
+from edge_uq.records import Record
+from edge_uq.result import CalibrationStatus, Reason, Verdict
+from edge_uq.survey import Part
+from edge_uq.thresholds import Bin
+
+Figures = dict[str, Estimate]
+
+REFERRED_SHARES = np.arange(10) / 10
+_LADDER = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048)
+
+
+class ReferralPoint(Record):
+    referred: float
+    """The share of the images."""
+    limit: float | None = None
+    accuracy: Estimate
+    balanced_accuracy: Estimate
+
+
+class MethodFigures(Record):
+    """From raw probabilities, as in the papers."""
+
+    metrics: Figures
+    referral: dict[str, tuple[ReferralPoint, ...]]
+    """By the measure that ranks the images."""
+
+
+class Evaluation(Record):
+    model: str
+    backend: str
+    method: Method
+    samples: int
+    calibration: CalibrationStatus
+    data: str
+    split: str
+    images: int
+    overlap: dict[Part, int]
+    notes: tuple[str, ...]
+    classes: tuple[str, ...]
+    critical: tuple[str, ...]
+    verdicts: dict[Verdict, int]
+    reasons: dict[Reason, int]
+    metrics: Figures
+    """By the names that `--require` uses."""
+    confusion: list[list[int]]
+    """Rows are true classes, columns predicted ones."""
+    reliability: dict[str, tuple[Bin, ...]]
+    referral_by_entropy_limit: tuple[ReferralPoint, ...]
+    by_method: dict[Method, MethodFigures]
+    by_samples: dict[int, Figures]
+
+
+def evaluate(scored: Scored, resamples: int = RESAMPLES) -> Evaluation:
+    predictor, labels, results = scored.predictor, scored.labels, scored.known.results
+    boot = Bootstrap([image.group for image in scored.known.images], resamples)
+    samples = scored.known.evidence.samples[scored.method].astype(np.float64)
+    mean, count = samples.mean(axis=1), samples.shape[1]
+    right = mean.argmax(axis=1) == labels
+    confidence = np.array([result.confidence for result in results])
+    by_method = {method: _method_figures(scored, method, boot, resamples) for method in scored.known.evidence.samples}
+    figures = by_method[scored.method].metrics | _verdict_figures(scored, boot, confidence, mean.argmax(axis=1))
+    for name, answers in scored.outside.items():
+        figures |= _outside_figures(name, scored.known, answers, resamples)
+    entropy = measures.entropy(mean)
+    if (similarity := scored.similarity) is not None:
+        figures["similarity_spearman"] = boot.estimate(lambda i: metrics.spearman(entropy[i], similarity[i]))
+    confusion = np.zeros((len(predictor.classes),) * 2, int)
+    np.add.at(confusion, (labels, mean.argmax(axis=1)), 1)
+    ladder = [step for step in _LADDER if step < count and scored.method.is_sampled]
+    calibration = predictor.judge.calibration
+    return Evaluation(
+        model=predictor.name,
+        backend=predictor.backend,
+        method=scored.method,
+        samples=count,
+        calibration=results[0].calibration,
+        data=scored.data,
+        split=scored.split,
+        images=len(labels),
+        overlap=scored.overlap,
+        notes=tuple(scored.notes),
+        classes=predictor.classes,
+        critical=calibration.policy.critical if calibration else (),
+        verdicts={verdict: sum(result.verdict is verdict for result in results) for verdict in Verdict},
+        reasons=Counter(reason for result in results for reason in result.reasons),
+        metrics=figures,
+        confusion=confusion.tolist(),
+        reliability={
+            "raw": metrics.reliability(mean.max(axis=1), right),
+            "calibrated": metrics.reliability(confidence, right),
+        },
+        referral_by_entropy_limit=referral_by_limit(boot, entropy, right, labels, len(predictor.classes)),
+        by_method=by_method,
+        by_samples={step: raw_figures(boot, samples[:, :step].mean(axis=1), labels) for step in [*ladder, count]},
+    )
+
+
+def _raw_values(probabilities: Floats, labels: Integers) -> dict[str, float]:
+    right = probabilities.argmax(axis=1) == labels
+    return {
+        "balanced_accuracy": metrics.balanced_accuracy(right, labels),
+        "roc_auc": metrics.roc_auc(probabilities, labels),
+        "ece_raw": metrics.ece(probabilities.max(axis=1), right),
+        "nll": metrics.nll(probabilities, labels),
+        "brier": metrics.brier(probabilities, labels),
+    }
+
+
+def raw_figures(boot: Bootstrap, probabilities: Floats, labels: Integers) -> Figures:
+    bounds = boot.bounds(lambda i: list(_raw_values(probabilities[i], labels[i]).values()))
+    names = _raw_values(probabilities, labels)
+    figures = {name: _estimate(column, len(labels)) for name, column in zip(names, bounds.T, strict=True)}
+    return {"accuracy": boot.share(probabilities.argmax(axis=1) == labels)} | figures
+
+
+def referral_by_share(
+    boot: Bootstrap, uncertainty: Floats, right: Flags, labels: Integers
+) -> tuple[ReferralPoint, ...]:
+    bounds = boot.bounds(lambda i: metrics.referral_by_share(uncertainty[i], right[i], labels[i], REFERRED_SHARES))
+    return tuple(_point(bounds[:, row], share, len(labels)) for row, share in enumerate(REFERRED_SHARES))
+
+
+def referral_by_limit(
+    boot: Bootstrap, entropy: Floats, right: Flags, labels: Integers, classes: int
+) -> tuple[ReferralPoint, ...]:
+    limits = np.log(classes) * np.arange(1, 11) / 10
+    bounds = boot.bounds(lambda i: metrics.referral_by_threshold(entropy[i], right[i], labels[i], limits))
+    return tuple(_point(bounds[:, row], bounds[0, row, 2], len(labels), limit) for row, limit in enumerate(limits))
+
+
+def _estimate(bounds: Floats, n: int) -> Estimate:
+    return Estimate.of(bounds[0], bounds[1], bounds[2], n)
+
+
+def _point(bounds: Floats, referred: float, total: int, limit: float | None = None) -> ReferralPoint:
+    kept = total - round(referred * total)
+    accuracy, balanced = _estimate(bounds[:, 0], kept), _estimate(bounds[:, 1], kept)
+    return ReferralPoint(referred=referred, limit=limit, accuracy=accuracy, balanced_accuracy=balanced)
+
+
+def _method_figures(scored: Scored, method: Method, boot: Bootstrap, resamples: int) -> MethodFigures:
+    samples = scored.known.evidence.samples[method].astype(np.float64)
+    mean, scores = samples.mean(axis=1), measures.paper_scores(samples)
+    figures = raw_figures(boot, mean, scored.labels)
+    for name, answers in scored.outside.items():
+        theirs = measures.paper_scores(answers.evidence.samples[method].astype(np.float64))
+        figures |= _aurocs(name, scored.known, scores, answers, theirs, resamples)
+    right = mean.argmax(axis=1) == scored.labels
+    referral = {name: referral_by_share(boot, values, right, scored.labels) for name, values in scores.items()}
+    return MethodFigures(metrics=figures, referral=referral)
+
+
+def _verdict_figures(scored: Scored, boot: Bootstrap, confidence: Floats, predicted: Integers) -> Figures:
+    labels, results = scored.labels, scored.known.results
+    right = predicted == labels
+    accepted = np.array([result.verdict is Verdict.ACCEPT for result in results])
+    figures = {
+        "ece": boot.estimate(lambda i: metrics.ece(confidence[i], right[i])),
+        "accepted": boot.share(accepted),
+        "accepted_accuracy": boot.share(right, accepted),
+        "ood": boot.share(np.array([result.ood for result in results])),
+    }
+    raw = np.array([result.probabilities[result.label] for result in results])
+    for number, name in enumerate(scored.predictor.classes):
+        own, called = labels == number, predicted == number
+        figures |= {
+            f"recall.{name}": boot.share(right, own),
+            f"wrongly_accepted.{name}": boot.share(accepted & ~right, own),
+            f"coverage.{name}": boot.share(np.array([name in result.prediction_set for result in results]), own),
+            f"precision.{name}": boot.share(right, called),
+            f"confidence.{name}": boot.mean(confidence, called),
+            f"confidence_raw.{name}": boot.mean(raw, called),
+        }
+    return figures
+
+
+def _outside_figures(name: str, known: Answers, outside: Answers, resamples: int) -> Figures:
+    boot = Bootstrap([image.group for image in outside.images], resamples)
+    ours, theirs = (
+        {
+            score: np.array([r.ood_scores[score] for r in answers.results])
+            for score in ("lesion", "image")
+            if score in answers.results[0].ood_scores
+        }
+        for answers in (known, outside)
+    )
+    return _aurocs(name, known, ours, outside, theirs, resamples) | {
+        f"ood.{name}": boot.share(np.array([result.ood for result in outside.results])),
+        f"accepted.{name}": boot.share(np.array([result.verdict is Verdict.ACCEPT for result in outside.results])),
+    }
+
+
+def _aurocs(
+    name: str, known: Answers, ours: dict[str, Floats], outside: Answers, theirs: dict[str, Floats], resamples: int
+) -> Figures:
+    groups = [f"in/{image.group}" for image in known.images] + [f"out/{image.group}" for image in outside.images]
+    boot, is_outside = Bootstrap(groups, resamples), np.arange(len(groups)) >= len(known.images)
+
+    def separation(scores: Floats, rows: Integers) -> float:
+        return metrics.auroc(scores[rows], is_outside[rows])
+
+    return {
+        f"auroc.{name}.{score}": boot.estimate(
+            partial(separation, np.r_[ours[score], theirs[score]]), len(outside.images)
+        )
+        for score in ours
+    }

@@ -1,0 +1,133 @@
+"""From held-out samples to a calibration for each method and T."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from edge_uq import measures, thresholds
+from edge_uq.arrays import Flags, Floats, Integers
+from edge_uq.calibration import limits, metrics
+from edge_uq.calibration.confidence import fit_scaling, held_out_confidence
+from edge_uq.calibration.parzen import parzen_threshold
+from edge_uq.methods import Method
+from edge_uq.progress import some
+from edge_uq.thresholds import Calibration, Policy, Procedure
+
+log = logging.getLogger(__name__)
+
+FALSE_ALARMS = {"lesion": 0.04, "image": 0.01, "entropy": 0.05, "variance": 0.05, "bhattacharyya": 0.05}
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """All that a calibration needs from N images that shaped neither the weights nor the distances."""
+
+    samples: dict[Method, Floats]
+    """For each method, (N, T, classes)."""
+    labels: Integers
+    distances: dict[str, Floats]
+
+
+@dataclass(frozen=True)
+class Field:
+    """Unlabelled images from where the model is used, for Parzen-window thresholds."""
+
+    samples: dict[Method, Floats]
+    measure: str
+    """The measure that will set `ood`, beside the distances."""
+
+
+def fit_calibration(held: HeldOut, classes: Sequence[str], policy: Policy, field: Field | None = None) -> Calibration:
+    distance_limits = ood_limits(held.distances)
+    far = np.any([held.distances[name] > limit for name, limit in distance_limits.items()], axis=0)
+    critical = np.isin(classes, policy.critical)
+    procedures = {}
+    for method in held.samples:
+        fitted = []
+        for samples, spread_limits in nested_limits(method, held.samples, field):
+            unfamiliar = far
+            if field and field.measure in spread_limits:
+                unfamiliar = far | (measures.paper_scores(samples)[field.measure] > spread_limits[field.measure])
+            mean = samples.mean(axis=1)
+            fitted.append(_fit_procedure(mean, held.labels, unfamiliar, critical, policy.max_error, spread_limits))
+        procedures[method] = tuple(fitted)
+    calibration = Calibration(
+        policy=policy,
+        class_counts=tuple(np.bincount(held.labels, minlength=len(classes)).tolist()),
+        distance_limits=distance_limits,
+        ood_measure=field.measure if field else None,
+        procedures=procedures,
+    )
+    _say_what_limits_it(calibration, classes)
+    return calibration
+
+
+def ood_limits(scores: dict[str, Floats]) -> dict[str, float]:
+    return {name: limits.upper_limit(values, FALSE_ALARMS[name]) for name, values in scores.items()}
+
+
+def nested_limits(
+    method: Method, samples: dict[Method, Floats], field: Field | None
+) -> Iterator[tuple[Floats, dict[str, float]]]:
+    """The first 1, 2, 3... samples of a method, each time with the limits of the paper's measures."""
+    own = samples[method].astype(np.float64)
+    for count in range(1, own.shape[1] + 1) if method.is_sampled else [own.shape[1]]:
+        scores = measures.paper_scores(own[:, :count])
+        found = ood_limits(scores)
+        if field:
+            in_field = measures.paper_scores(field.samples[method][:, :count].astype(np.float64))
+            crossings = {name: parzen_threshold(scores[name], in_field[name]) for name in scores}
+            found |= {name: crossing for name, crossing in crossings.items() if crossing is not None}
+            if count == own.shape[1] > 1 and crossings[field.measure] is None:
+                log.warning("%s: the densities of %s do not cross; its 5%% limit stays", method, field.measure)
+        yield own[:, :count], found
+
+
+def _fit_procedure(
+    mean: Floats,
+    labels: Integers,
+    unfamiliar: Flags,
+    critical: Flags,
+    max_error: float,
+    spread_limits: dict[str, float],
+) -> Procedure:
+    slope, offsets = fit_scaling(mean, labels)
+    floors = limits.set_floors(mean, labels, critical)
+    confidence = held_out_confidence(mean, labels)
+    right = mean.argmax(axis=1) == labels
+    eligible = ~unfamiliar & ~thresholds.other_critical(mean, thresholds.prediction_sets(mean, floors), critical)
+    least = limits.least_confidence(confidence[eligible], right[eligible], max_error)
+    accepted = eligible & (confidence >= (np.inf if least is None else least))
+    return Procedure(
+        slope=slope,
+        offsets=tuple(offsets.tolist()),
+        set_floors=tuple(floors.tolist()),
+        least_confidence=least,
+        ood_limits=spread_limits,
+        bins=metrics.reliability(confidence, right),
+        ece=metrics.ece(confidence, right),
+        accepted=int(accepted.sum()),
+        accepted_wrong=int((accepted & ~right).sum()),
+    )
+
+
+def _say_what_limits_it(calibration: Calibration, classes: Sequence[str]) -> None:
+    counts = dict(zip(classes, calibration.class_counts, strict=True))
+    if few := [
+        f"{name} ({counts[name]})" for name in calibration.policy.critical if counts[name] < limits.FEWEST_FOR_A_SET
+    ]:
+        log.warning(
+            "critical classes with under %d calibration images stay in every prediction set, "
+            "so no other label is accepted: %s",
+            limits.FEWEST_FOR_A_SET,
+            some(few, 20),
+        )
+    if never := [method for method, fitted in calibration.procedures.items() if fitted[-1].least_confidence is None]:
+        log.warning(
+            "%s: every image will be referred; no threshold shows an error within %g on %d calibration images",
+            some(never),
+            calibration.policy.max_error,
+            sum(counts.values()),
+        )

@@ -1,0 +1,1 @@
+"""The `edge-uq` commands: parse, call, print."""

@@ -1,0 +1,58 @@
+"""`edge-uq calibrate`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from edge_uq import homes
+from edge_uq.cli import console, options
+from edge_uq.cli.inspect import summary
+from edge_uq.engines import BackendName
+from edge_uq.methods import DEFAULT_T
+from edge_uq.records import Word
+
+
+class Measure(Word):
+    ENTROPY = "entropy"
+    VARIANCE = "variance"
+    BHATTACHARYYA = "bhattacharyya"
+
+
+def calibrate(
+    data: options.Data,
+    out: Annotated[Path, typer.Option(metavar="BUNDLE", help="Where the calibrated copy goes.", show_default=False)],
+    model: options.Model = None,
+    unlabelled: Annotated[bool, typer.Option("--unlabelled", help="DATA's subfolders are not classes.")] = False,
+    critical: options.Critical = None,
+    max_error: Annotated[float | None, typer.Option(metavar="RATE", help=options.MAX_ERROR_HELP)] = None,
+    parzen: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Unlabelled field images, for Parzen-window OOD thresholds.")
+    ] = None,
+    parzen_measure: Annotated[Measure, typer.Option(help="With --parzen: it also sets ood.")] = Measure.VARIANCE,
+    samples: options.LargestT = DEFAULT_T,
+    backend: options.Backend = BackendName.AUTO,
+) -> None:
+    """Calibrate a bundle on your own images. A plain folder of images refits only what is familiar.
+
+    Example: edge-uq calibrate clinic/labels.csv --model models/reference-both --out clinic-bundle
+    """
+    from edge_uq.calibration import site
+
+    model = model or homes.default_bundle()
+    console.log.info("calibrating %s", model)
+    bundle = site.calibrate(
+        data,
+        model,
+        out,
+        unlabelled=unlabelled,
+        critical=critical,
+        max_error=max_error,
+        T=samples,
+        parzen=parzen,
+        parzen_measure=parzen_measure.value,
+        backend=backend,
+        track=console.track,
+    )
+    console.log.info("%s", summary(bundle))
+    print(console.printable(str(out)))

@@ -1,0 +1,48 @@
+"""Standard error: messages and progress. Standard output is kept for results."""
+
+import logging
+import sys
+from collections.abc import Iterable, Sequence
+
+from edge_uq.progress import Item
+
+log = logging.getLogger("edge_uq.cli")
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, so that a file name cannot steer the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
+        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+
+
+def show_messages() -> None:
+    logger = logging.getLogger("edge_uq")
+    logger.handlers[:] = [_Messages()]
+    logger.setLevel(logging.INFO)
+
+
+def track(items: Sequence[Item], description: str) -> Iterable[Item]:
+    """A progress bar on a terminal; in a log, a line at each quarter."""
+    if sys.stderr.isatty():
+        from rich import console, markup, progress
+
+        title = markup.escape(printable(description))
+        yield from progress.track(items, title, console=console.Console(stderr=True), transient=True)
+        return
+    marks = {len(items) * quarter // 4 for quarter in range(1, 5)} if len(items) >= 40 else set()
+    for done, item in enumerate(items, 1):
+        yield item
+        if done in marks:
+            log.info("%s: %d/%d", description, done, len(items))
+
+
+def columns(rows: Sequence[Sequence[object]], indent: str = "") -> str:
+    """Rows as left-aligned columns."""
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

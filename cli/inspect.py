@@ -1,0 +1,117 @@
+"""`edge-uq inspect`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from edge_uq import homes
+from edge_uq.bundle import Bundle
+from edge_uq.cli import options
+from edge_uq.cli.console import columns, printable
+from edge_uq.errors import UsageError
+from edge_uq.methods import MAX_T, Method, check_samples
+from edge_uq.thresholds import Calibration
+from edge_uq.verdict import procedure_for
+
+
+def inspect(
+    bundle: Annotated[
+        Path | None, typer.Argument(metavar="[BUNDLE]", help="Default: your one under ./models, or the shipped one.")
+    ] = None,
+    method: options.RunMethod = None,
+    samples: Annotated[
+        int, typer.Option("--T", "-T", metavar="N", help="Default: the largest.", show_default=False)
+    ] = MAX_T,
+) -> None:
+    """Check a bundle's files, and show what it holds and how it is calibrated.
+
+    Example: edge-uq inspect models/reference-both --method tta --T 16
+    """
+    check_samples(samples)
+    opened = Bundle.open(bundle or homes.default_bundle())
+    manifest = opened.manifest
+    if method and method not in manifest.methods:
+        raise UsageError(f"{manifest.name} does not serve method {method}; it serves {', '.join(manifest.methods)}")
+    rows = [
+        ("model", manifest.name),
+        ("made by", f"{manifest.made_by}, format version {manifest.format_version}"),
+        ("classes", ", ".join(manifest.classes)),
+        ("methods", ", ".join(manifest.methods)),
+        ("input", f"{manifest.size} px, {manifest.precision}"),
+    ]
+    for network in manifest.networks:
+        made = ", ".join(f"{name} {network.provenance[name]}" for name in ("run", "arch", "recipe", "loss"))
+        rows.append(("network", f"{made}, dropout {', '.join(f'{mask.rate:g}' for mask in network.masks) or 'none'}"))
+    print(columns(rows))
+    if not manifest.calibrations:
+        print("\nNot calibrated: every image is referred.")
+    for backend in manifest.calibrations:
+        calibration, _ = opened.calibration(backend)
+        assert calibration is not None
+        print(f"\nCalibration on {backend}: {_origin(calibration)}")
+        print(_overview(calibration, samples))
+        if (shown := method or manifest.methods[0]).procedure in calibration.procedures:
+            print(_details(calibration, shown, samples, manifest.classes))
+
+
+def summary(bundle: Bundle) -> str:
+    """One line on a bundle that has just been written."""
+    manifest = bundle.manifest
+    calibration, _ = bundle.calibration(next(iter(manifest.calibrations), ""))
+    start = f"{manifest.name} serves {', '.join(manifest.methods)}"
+    if calibration is None:
+        return f"{start}; not calibrated"
+    return f"{start}; calibration {_origin(calibration)}; critical: {', '.join(calibration.policy.critical) or 'none'}"
+
+
+def _origin(calibration: Calibration) -> str:
+    origin = f"{'inherited from' if calibration.inherited else 'measured on'} {sum(calibration.class_counts)} images"
+    return origin + " of another camera, so every image is referred" * calibration.new_camera
+
+
+def _shown_samples(calibration: Calibration, method: Method, samples: int) -> int:
+    return min(samples, len(calibration.procedures[method.procedure]))
+
+
+def _overview(calibration: Calibration, samples: int) -> str:
+    policy = calibration.policy
+    limits = ", ".join(f"{name} {limit:.4g}" for name, limit in calibration.distance_limits.items())
+    facts = [
+        ("critical classes", ", ".join(policy.critical) or "none"),
+        ("error limit", f"{policy.max_error:g} of accepted images"),
+        ("OOD thresholds", limits + (f", and {calibration.ood_measure}" if calibration.ood_measure else "")),
+    ]
+    table = [("method", "T", "ECE", "accepts from", "accepted", "wrong", "OOD thresholds of the measures")]
+    for method in calibration.procedures:
+        procedure, _ = procedure_for(calibration, method, samples)
+        table.append(
+            (
+                method,
+                str(_shown_samples(calibration, method, samples)),
+                f"{procedure.ece:.3f}",
+                "never" if procedure.least_confidence is None else f"{procedure.least_confidence:.3f}",
+                str(procedure.accepted),
+                str(procedure.accepted_wrong),
+                ", ".join(f"{name} {limit:.3g}" for name, limit in procedure.ood_limits.items()),
+            )
+        )
+    return f"{columns(facts, '  ')}\n\n{columns(table, '  ')}"
+
+
+def _details(calibration: Calibration, method: Method, samples: int, classes: tuple[str, ...]) -> str:
+    procedure, _ = procedure_for(calibration, method, samples)
+    sets = [("class", "images", "in the conformal set from")] + [
+        (name, str(count), f"{floor:.4f}" if floor else "always")
+        for name, count, floor in zip(classes, calibration.class_counts, procedure.set_floors, strict=True)
+    ]
+    bins = [("ECE bin", "images", "confidence", "accuracy")] + [
+        (
+            f"{low / 10:.1f}-{(low + 1) / 10:.1f}",
+            str(b.count),
+            *("-" if v is None else f"{v:.3f}" for v in (b.confidence, b.accuracy)),
+        )
+        for low, b in enumerate(procedure.bins)
+    ]
+    title = printable(f"{method} at T={_shown_samples(calibration, method, samples)}")
+    return f"\n{title}\n{columns(sets, '  ')}\n\n{columns(bins, '  ')}"

@@ -1,0 +1,56 @@
+"""The `edge-uq` program."""
+
+import io
+import os
+import sys
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from edge_uq.cli import calibrate, console, evaluate, export, infer, inspect, train
+from edge_uq.errors import EdgeUQError, MissingExtraError, UsageError
+
+_EXTRAS = dict.fromkeys(("torch", "torchvision", "timm", "onnx", "onnx_ir", "onnxscript"), "train")
+_EXTRAS |= dict.fromkeys(("scipy", "sklearn", "matplotlib", "jinja2"), "calibrate")
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (train.train, export.export, calibrate.calibrate, infer.infer, evaluate.evaluate, inspect.inspect):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"edge-uq {metadata.version('edge-uq')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _program(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Image classifiers on edge devices, with uncertainty that can be trusted. Not a medical device."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exits with 0, with 1 when something failed, or with 2 for a wrong call."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    console.show_messages()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        app(arguments, prog_name="edge-uq")
+    except ModuleNotFoundError as error:
+        module = (error.name or "").partition(".")[0]
+        if module not in _EXTRAS:
+            raise
+        extra = "train" if arguments[0] in ("train", "export") else _EXTRAS[module]
+        console.log.error("%s", MissingExtraError(module, extra))
+        sys.exit(1)
+    except EdgeUQError as error:
+        console.log.error("%s", error)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except OSError as error:
+        console.log.error("%s%s", f"{error.filename}: " if error.filename else "", error.strerror or error)
+        sys.exit(1)

@@ -1,0 +1,28 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from edge_uq.engines import BackendName
+from edge_uq.methods import Method
+
+Data = Annotated[
+    Path,
+    typer.Argument(metavar="DATA", help="A folder per class, or a label CSV beside its images.", show_default=False),
+]
+Model = Annotated[
+    Path | None,
+    typer.Option(metavar="BUNDLE", help="Default: your one bundle under ./models, or else the shipped one."),
+]
+Samples = Annotated[int | None, typer.Option("--T", "-T", metavar="N", help="Samples for each image. Default: 100.")]
+LargestT = Annotated[int, typer.Option("--T", "-T", metavar="N", help="Calibrate every T up to this one.")]
+RunMethod = Annotated[Method | None, typer.Option(case_sensitive=False, help="Default: the bundle's own.")]
+Seed = Annotated[int, typer.Option(metavar="N", help="Chooses the views and masks.")]
+Backend = Annotated[BackendName, typer.Option(case_sensitive=False, help="A named back end never falls back.")]
+Critical = Annotated[
+    list[str] | None,
+    typer.Option(metavar="CLASS", help="A class that must not be missed, or none. Default: the malignant names."),
+]
+MAX_ERROR_HELP = "The share of accepted answers that may be wrong."

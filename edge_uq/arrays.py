@@ -1,0 +1,13 @@
+"""Names for the array types that pass between modules."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Square: TypeAlias = NDArray[np.uint8]
+"""The working square: (size, size, 3), sRGB."""
+
+Floats: TypeAlias = NDArray[np.floating[Any]]
+Integers: TypeAlias = NDArray[np.integer[Any]]
+Flags: TypeAlias = NDArray[np.bool_]

@@ -1,0 +1,1 @@
+"""Back ends run one network on one image. Nothing above them asks which is running."""

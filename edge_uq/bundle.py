@@ -1,0 +1,95 @@
+"""A bundle: the folder that is copied to the device."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from edge_uq.distances import Distances
+from edge_uq.errors import BundleError, UsageError
+from edge_uq.folders import visible_entries
+from edge_uq.manifest import MANIFEST_FILE, SEEN_FILE, CalibrationFiles, Manifest, read_manifest, write_manifest
+from edge_uq.progress import some
+from edge_uq.storage import sha256
+from edge_uq.survey import Part, Seen
+from edge_uq.thresholds import Calibration
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, folder: Path) -> "Bundle":
+        """Open a bundle, checking every file against its checksum."""
+        if not folder.is_dir():
+            raise UsageError(f"{folder}: no such folder; `edge-uq export` makes a bundle")
+        if not (folder / MANIFEST_FILE).is_file():
+            mend = "it is a run: `edge-uq export` it" if (folder / "run.json").exists() else "copy the bundle again"
+            raise BundleError(f"{folder}: not a bundle, {MANIFEST_FILE} is missing; {mend}")
+        manifest = read_manifest(folder)
+        for name, checksum in manifest.files.items():
+            if not (folder / name).is_file():
+                raise BundleError(f"{folder / name}: missing; copy the bundle again")
+            if sha256(folder / name) != checksum:
+                raise BundleError(f"{folder / name}: damaged, its checksum does not match; copy the bundle again")
+        return cls(folder, manifest)
+
+    def tensors(self, name: str) -> dict[str, NDArray[Any]]:
+        return read_tensors(self.folder / name)
+
+    def seen(self) -> Seen:
+        return {Part(part): known for part, known in json.loads((self.folder / SEEN_FILE).read_bytes()).items()}
+
+    def calibration(self, backend: str) -> tuple[Calibration, Distances] | tuple[None, None]:
+        """The calibration measured on this back end or else, marked as inherited, on the one that has one."""
+        calibrations = self.manifest.calibrations
+        files = calibrations.get(backend) or next(iter(calibrations.values()), None)
+        if files is None:
+            return None, None
+        calibration = Calibration.model_validate_json((self.folder / files.thresholds).read_bytes())
+        if backend not in calibrations:
+            calibration = calibration.model_copy(update={"inherited": True})
+        return calibration, Distances.from_tensors(self.tensors(files.distances))
+
+    def with_calibration(self, backend: str, calibration: Calibration, distances: Distances) -> "Bundle":
+        """Write a calibration into a bundle that is being built."""
+        engine = f"{backend}-{self.manifest.precision}"
+        files = CalibrationFiles(thresholds=f"calibration-{engine}.json", distances=f"distances-{engine}.safetensors")
+        (self.folder / files.thresholds).write_text(calibration.model_dump_json(), encoding="utf-8")
+        write_tensors(self.folder / files.distances, distances.tensors())
+        calibrations = self.manifest.calibrations | {backend: files}
+        return Bundle(self.folder, self.manifest.model_copy(update={"calibrations": calibrations}))
+
+    def seal(self, seen: Seen) -> None:
+        """Finish a bundle that is being built: record what it has met, and every file's checksum."""
+        (self.folder / SEEN_FILE).write_text(json.dumps(seen), encoding="utf-8")
+        files = {path.name: sha256(path) for path in visible_entries(self.folder) if path.name != MANIFEST_FILE}
+        write_manifest(self.folder, self.manifest.model_copy(update={"files": files}))
+
+
+def read_tensors(path: Path) -> dict[str, NDArray[Any]]:
+    return safetensors.numpy.load(path.read_bytes())
+
+
+def write_tensors(path: Path, tensors: dict[str, NDArray[Any]]) -> None:
+    # safetensors stores an array's memory as it lies, whatever its strides.
+    path.write_bytes(safetensors.numpy.save({name: array.copy(order="C") for name, array in tensors.items()}))
+
+
+def check_replaceable(out: Path) -> None:
+    """Refuse a target that holds anything but a bundle: it is replaced whole."""
+    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+        return
+    try:
+        own = {MANIFEST_FILE, ".DS_Store", *read_manifest(out).files}
+    except (BundleError, OSError) as error:
+        raise UsageError(
+            f"{out}: exists and is not a bundle that this release can read; choose another --out"
+        ) from error
+    if others := sorted(entry.name for entry in out.iterdir() if entry.name not in own):
+        raise UsageError(f"{out}: holds more than a bundle ({some(others)}); move that, or choose another --out")

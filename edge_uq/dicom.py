@@ -1,0 +1,45 @@
+"""Single-frame DICOM images, through pydicom."""
+
+from typing import BinaryIO
+
+import numpy as np
+from PIL import Image
+
+from edge_uq.errors import ImageError, MissingExtraError
+
+
+def is_dicom(file: BinaryIO) -> bool:
+    magic = file.read(132)[128:]
+    file.seek(0)
+    return magic == b"DICM"
+
+
+def decode(file: BinaryIO, max_pixels: int) -> Image.Image:
+    try:
+        import pydicom
+        from pydicom.pixels import apply_color_lut
+    except ModuleNotFoundError as error:
+        raise MissingExtraError("pydicom", "dicom") from error
+
+    dataset = pydicom.dcmread(file)
+    if "PixelData" not in dataset:
+        raise ImageError("the DICOM file holds no image")
+    if int(dataset.get("NumberOfFrames") or 1) > 1:
+        raise ImageError(f"the DICOM file holds {dataset.NumberOfFrames} frames; save the one to be judged")
+    if dataset.Rows * dataset.Columns > max_pixels:
+        raise ImageError(f"larger than {max_pixels // 10**6} megapixels; shrink it")
+    if dataset.PixelRepresentation:
+        raise ImageError("signed pixels have no known range; save it as an ordinary picture")
+    try:
+        # pydicom has already turned YBR into RGB here, though the tag still says YBR.
+        pixels, bits = dataset.pixel_array, dataset.BitsStored
+    except RuntimeError as error:
+        raise ImageError(f"cannot be decompressed: {' '.join(str(error).split())}") from error
+    if dataset.PhotometricInterpretation == "PALETTE COLOR":
+        pixels = apply_color_lut(pixels, dataset)
+        bits = 8 * pixels.itemsize
+    if bits != 8 or pixels.dtype != np.uint8:
+        pixels = np.rint(pixels * np.float32(255 / (2**bits - 1))).astype(np.uint8)
+    image = Image.fromarray(255 - pixels if dataset.PhotometricInterpretation == "MONOCHROME1" else pixels)
+    image.info["icc_profile"] = dataset.get("ICCProfile")
+    return image

@@ -1,0 +1,56 @@
+"""How far an image lies from the familiar ones: by its lesion, and by its look."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from edge_uq.arrays import Floats
+
+
+def unit_length(features: Floats) -> Floats:
+    return features / np.maximum(np.linalg.norm(features, axis=-1, keepdims=True), 1e-12)
+
+
+@dataclass(frozen=True)
+class Mahalanobis:
+    origin: Floats
+    """(D,)"""
+    whitening: Floats
+    """(D, D), lower triangular: the inverse of the covariance's Cholesky factor."""
+    centres: Floats
+    """(K, D), whitened."""
+
+    def __call__(self, points: Floats) -> Floats:
+        """The distance from each of (..., D) points to its nearest centre."""
+        # Not BLAS: its threads would go on spinning, on the cores that the next image needs.
+        whitened = np.einsum("ij,...j->...i", self.whitening, (points - self.origin).astype(np.float32))
+        return np.linalg.norm(whitened[..., None, :] - self.centres, axis=-1).min(axis=-1)
+
+    def tensors(self, name: str) -> dict[str, Floats]:
+        triangle = self.whitening[np.tri(len(self.origin), dtype=bool)]
+        return {f"{name}.origin": self.origin, f"{name}.whitening": triangle, f"{name}.centres": self.centres}
+
+    @classmethod
+    def from_tensors(cls, tensors: dict[str, Floats], name: str) -> "Mahalanobis":
+        origin = tensors[f"{name}.origin"]
+        whitening = np.zeros((len(origin), len(origin)), np.float32)
+        whitening[np.tri(len(origin), dtype=bool)] = tensors[f"{name}.whitening"]
+        return cls(origin, whitening, tensors[f"{name}.centres"])
+
+
+@dataclass(frozen=True)
+class Distances:
+    lesion: Mahalanobis
+    """On the pooled features, scaled to length 1, with a centre for each class."""
+    image: Mahalanobis
+    """On the channel means and log deviations of three early stages."""
+
+    def scores(self, features: Floats, statistics: Floats) -> dict[str, Floats]:
+        return {"lesion": self.lesion(unit_length(features)), "image": self.image(statistics)}
+
+    def tensors(self) -> dict[str, Floats]:
+        return self.lesion.tensors("lesion") | self.image.tensors("image")
+
+    @classmethod
+    def from_tensors(cls, tensors: dict[str, Floats]) -> "Distances":
+        return cls(Mahalanobis.from_tensors(tensors, "lesion"), Mahalanobis.from_tensors(tensors, "image"))

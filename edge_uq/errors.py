@@ -1,0 +1,47 @@
+"""The errors that edge-uq raises. Each message names the file, the cause and the mend."""
+
+from numbers import Integral
+
+
+class EdgeUQError(Exception):
+    """Base of all errors that are the input's fault, or the machine's."""
+
+
+class UsageError(EdgeUQError, ValueError):
+    """The call itself is wrong: an argument is out of range, or names something that is not there."""
+
+
+class ImageError(EdgeUQError):
+    """An image cannot be read."""
+
+
+class DataError(EdgeUQError):
+    """A labelled set cannot be read, or is too small for the job."""
+
+
+class BundleError(EdgeUQError):
+    """A bundle or run is damaged, or comes from a newer release."""
+
+
+class BackendError(EdgeUQError):
+    """A back end is not available, fails its self-test, or gives numbers that are not finite."""
+
+
+class TrainingError(EdgeUQError):
+    """A network cannot be built or trained."""
+
+
+class ExportError(EdgeUQError):
+    """A network cannot be exported as asked."""
+
+
+class MissingExtraError(EdgeUQError, ImportError):
+    """An optional dependency is not installed."""
+
+    def __init__(self, module: str, extra: str) -> None:
+        super().__init__(f"{module} is not installed; in the edge-uq folder, run: pip install '.[{extra}]'")
+
+
+def check_whole(name: str, value: object, least: int, most: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        raise UsageError(f"{name} must be a whole number from {least} to {most}, not {value!r}")

@@ -1,0 +1,37 @@
+"""Finding the images under a folder."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+log = logging.getLogger(__name__)
+
+# Formats that cannot be decoded are listed too: an error on their row is better than a silent gap.
+IMAGE_SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".webp", ".dcm", ".dicom"}
+    | {".heic", ".heif", ".avif", ".gif"}
+)
+
+
+def visible_entries(folder: Path) -> list[Path]:
+    """A folder's entries by name, without the files that operating systems leave there."""
+    return sorted(entry for entry in folder.iterdir() if not entry.name.startswith(".") and entry.name != "__MACOSX")
+
+
+def find_images(folder: Path) -> Iterator[Path]:
+    """Every image at any depth, in order of name. Links are followed, each folder once."""
+    yield from _walk(folder, set())
+
+
+def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
+    if folder.resolve() in visited:
+        return
+    visited.add(folder.resolve())
+    for entry in visible_entries(folder):
+        if entry.is_dir():
+            try:
+                yield from _walk(entry, visited)
+            except PermissionError:
+                log.warning("%s: no permission to read this folder; its images are left out", entry)
+        elif entry.suffix.lower() in IMAGE_SUFFIXES:
+            yield entry

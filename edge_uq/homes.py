@@ -1,0 +1,34 @@
+"""Where runs and bundles are found when none is named."""
+
+from importlib import resources
+from pathlib import Path
+
+from edge_uq.errors import UsageError
+from edge_uq.folders import visible_entries
+from edge_uq.manifest import MANIFEST_FILE
+
+MODELS = Path("models")
+
+
+def shipped(name: str) -> Path:
+    return Path(str(resources.files("edge_uq.reference"))) / name
+
+
+def is_shipped(folder: Path) -> bool:
+    """Whether a folder is part of the installed reference model, or of a clone's."""
+    return folder.resolve().parent in (shipped("").resolve(), (MODELS / "reference").resolve())
+
+
+def default_bundle() -> Path:
+    return _only(MANIFEST_FILE, "bundles", "name one with --model") or shipped("bundle")
+
+
+def default_run() -> Path:
+    return _only("run.json", "runs", "name one") or shipped("run")
+
+
+def _only(marker: str, kind: str, mend: str) -> Path | None:
+    found = [folder for folder in visible_entries(MODELS) if (folder / marker).is_file()] if MODELS.is_dir() else []
+    if len(found) > 1:
+        raise UsageError(f"several {kind} under ./{MODELS}: {', '.join(map(str, found))}; {mend}")
+    return found[0] if found else None

@@ -1,0 +1,97 @@
+"""Label CSVs: a column of labels as in HAM10000, or one-hot columns as in the ISIC challenges."""
+
+import csv
+import io
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import charset_normalizer
+
+from edge_uq.errors import DataError
+
+# Where a file has several of these, the earliest counts.
+IMAGE_COLUMNS = ("image_id", "image", "isic_id", "image_name", "filename", "file_name", "file", "path", "id")
+LABEL_COLUMNS = ("dx", "label", "class", "diagnosis", "target")
+LESION_COLUMNS = ("lesion_id", "lesion")
+# The ISIC 2019 test labels carry these beside their classes.
+_NOT_CLASSES = ("score_weight", "validation_weight")
+_ONE_HOT = re.compile(r"([01])([.,]0*)?|(true|false)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int
+    image: str
+    label: str
+    """Lower case; empty where the file gives none."""
+    lesion: str
+
+
+def read_rows(path: Path) -> list[Row]:
+    """Every row that holds anything. A file of metadata alone gives rows without labels."""
+    header, lines = _table(path)
+    image, label, lesion = (
+        next((name for name in names if name in header), "") for names in (IMAGE_COLUMNS, LABEL_COLUMNS, LESION_COLUMNS)
+    )
+    for name in (image, label, lesion):
+        if name and list(map(_column_name, header)).count(name) > 1:
+            raise DataError(f"{path}: two columns are named {name}; keep one")
+    records = [(line, dict(zip(header, cells, strict=False))) for line, cells in lines]
+    classes = [] if label else _one_hot_columns(header, [record for _, record in records], {image, lesion})
+    return [
+        Row(
+            line,
+            record.get(image, ""),
+            _one_hot_label(record, classes, f"{path}, line {line}") if classes else record.get(label, "").lower(),
+            record.get(lesion, "").lower() if lesion else "",
+        )
+        for line, record in records
+    ]
+
+
+def _column_name(cell: str) -> str:
+    return re.sub(r"[\s-]+", "_", cell.strip().lower())
+
+
+def _table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
+    """The header, and the numbered rows below it. The header is the first row that names an image column."""
+    text = str(charset_normalizer.from_path(path).best() or "")
+    for separator in ",;\t|":
+        reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+        try:
+            rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
+        except csv.Error as error:
+            raise DataError(f"{path}, line {reader.line_num}: not valid CSV ({error})") from error
+        for position, (_, cells) in enumerate(rows[:50]):
+            if sum(map(bool, cells)) < 2 or not set(map(_column_name, cells)) & set(IMAGE_COLUMNS):
+                continue
+            known = IMAGE_COLUMNS + LABEL_COLUMNS + LESION_COLUMNS
+            header = [_column_name(cell) if _column_name(cell) in known else cell.lower() for cell in cells]
+            body = [(line, row) for line, row in rows[position + 1 :] if row != cells]
+            for line, row in body:
+                if any(row[len(header) :]):
+                    raise DataError(f"{path}, line {line}: more cells than the header has; quote any {separator!r}")
+            return [name or f"#{index}" for index, name in enumerate(header)], body
+    raise DataError(f"{path}: no header row names an image column; call it one of {', '.join(IMAGE_COLUMNS)}")
+
+
+def _one_hot_columns(header: list[str], records: list[dict[str, str]], taken: set[str]) -> list[str]:
+    """All remaining columns, if the file is mostly zeros and ones."""
+    columns = [name for name in header if name not in {*taken, *_NOT_CLASSES} and not name.startswith("#")]
+    cells = [cell for record in records for name in columns if (cell := record.get(name, ""))]
+    binary = sum(bool(_ONE_HOT.fullmatch(cell)) for cell in cells)
+    return columns if len(columns) > 1 and binary > 0.7 * len(cells) else []
+
+
+def _one_hot_label(record: dict[str, str], classes: list[str], place: str) -> str:
+    marked = []
+    for name in classes:
+        cell = record.get(name) or "0"
+        if not _ONE_HOT.fullmatch(cell):
+            raise DataError(f"{place}: column {name} holds {cell!r}; a one-hot file has only 0 and 1 beside the image")
+        if cell[0] in "1tT":
+            marked.append(name)
+    if len(marked) > 1:
+        raise DataError(f"{place}: marked as {' and '.join(marked)}; keep one class")
+    return marked[0] if marked else ""

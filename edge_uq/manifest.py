@@ -1,0 +1,88 @@
+"""The bundle's manifest."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, StringConstraints, model_validator
+
+from edge_uq.errors import BundleError
+from edge_uq.masks import MaskSpec
+from edge_uq.methods import Method
+from edge_uq.records import Record, read_versioned
+from edge_uq.views import ViewRanges
+
+MANIFEST_FILE = "manifest.json"
+SOBOL_FILE = "sobol.safetensors"
+GOLDEN_FILE = "golden.safetensors"
+SEEN_FILE = "seen.json"
+
+# A plain name, so that no entry can lead out of the folder.
+FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")]
+
+
+class Network(Record):
+    """One trained network, as three graphs that share a weights file."""
+
+    backbone: FileName
+    """Views to all that precedes the first mask."""
+    head: FileName
+    """That, and the masks, to probabilities."""
+    sampler: FileName
+    """Both, behind the making of the views: the graph for a GPU."""
+    weights: FileName
+    masks: tuple[MaskSpec, ...]
+    provenance: dict[str, str | int | float]
+
+
+class CalibrationFiles(Record):
+    thresholds: FileName
+    distances: FileName
+
+
+class Manifest(Record):
+    format_version: Literal[1]
+    name: str
+    made_by: str
+    methods: tuple[Method, ...] = Field(min_length=1)
+    """Those that the bundle serves; the first is its default."""
+    classes: tuple[str, ...] = Field(min_length=2)
+    size: int = Field(gt=0)
+    """The side of the working square, and of the views."""
+    views: ViewRanges
+    precision: Literal["fp32"] = "fp32"
+    networks: tuple[Network, ...] = Field(min_length=1)
+    calibrations: dict[str, CalibrationFiles] = Field(default_factory=dict)
+    """By the back end that measured them."""
+    files: dict[FileName, str] = Field(default_factory=dict)
+    """The SHA-256 of every other file."""
+    sha256: str = ""
+    """Of all other fields, as compact JSON with sorted keys."""
+
+    @model_validator(mode="after")
+    def _lists_what_it_names(self) -> "Manifest":
+        named = {name for net in self.networks for name in (net.backbone, net.head, net.sampler, net.weights)}
+        named |= {name for files in self.calibrations.values() for name in (files.thresholds, files.distances)}
+        if self.files and (unlisted := (named | {SOBOL_FILE, GOLDEN_FILE, SEEN_FILE}) - set(self.files)):
+            raise ValueError(f"no checksum for {', '.join(sorted(unlisted))}")
+        return self
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST_FILE
+    manifest = read_versioned(Manifest, path)
+    if manifest.sha256 != _checksum(json.loads(path.read_bytes())):
+        raise BundleError(f"{path}: damaged or edited, its checksum does not match; copy the bundle again")
+    return manifest
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    fields = manifest.model_dump(mode="json")
+    text = json.dumps(fields | {"sha256": _checksum(fields)}, indent=1)
+    (folder / MANIFEST_FILE).write_text(text + "\n", encoding="utf-8")
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    rest = {name: value for name, value in fields.items() if name != "sha256"}
+    return hashlib.sha256(json.dumps(rest, sort_keys=True, separators=(",", ":")).encode()).hexdigest()

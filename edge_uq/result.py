@@ -1,0 +1,56 @@
+"""What a prediction says."""
+
+from dataclasses import dataclass
+
+from edge_uq.methods import Method
+from edge_uq.records import Word
+
+
+class Verdict(Word):
+    ACCEPT = "accept"
+    REFER = "refer"
+    RETAKE = "retake"
+
+
+class Reason(Word):
+    """Why an answer was not accepted."""
+
+    TOO_DARK = "too-dark"
+    UNCALIBRATED = "uncalibrated"
+    NEW_CAMERA = "new-camera"
+    UNFAMILIAR_IMAGE = "unfamiliar-image"
+    UNFAMILIAR_LESION = "unfamiliar-lesion"
+    UNFAMILIAR_SPREAD = "unfamiliar-spread"
+    UNCERTAIN = "uncertain"
+    CRITICAL_POSSIBLE = "critical-class-possible"
+
+
+class CalibrationStatus(Word):
+    MEASURED = "measured"
+    INHERITED = "inherited"
+    OTHER_T = "other-T"
+    NONE = "none"
+
+
+@dataclass(frozen=True)
+class Result:
+    path: str | None
+    label: str
+    confidence: float
+    """The calibrated chance that `label` is right."""
+    probabilities: dict[str, float]
+    """The plain mean of the samples."""
+    entropy: float
+    variance: float | None
+    bhattacharyya: float | None
+    mutual_information: float | None
+    ood: bool
+    ood_scores: dict[str, float]
+    prediction_set: tuple[str, ...]
+    verdict: Verdict
+    reasons: tuple[Reason, ...]
+    samples: int
+    method: Method
+    model: str
+    backend: str
+    calibration: CalibrationStatus

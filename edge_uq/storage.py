@@ -1,0 +1,79 @@
+"""Writes that either happen whole or leave what was there."""
+
+import ctypes
+import hashlib
+import os
+import shutil
+import sys
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
+
+
+def sha256(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+@contextmanager
+def staged_file(target: Path) -> Iterator[Path]:
+    """Yields a path beside `target`, and renames it into place if the block finishes."""
+    target = target.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{target.name}.partial")
+    try:
+        yield draft
+        _flush(draft)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_text(target: Path, text: str) -> None:
+    if target.exists() and not target.is_file():  # A pipe or device must be written to, not replaced.
+        target.write_text(text, encoding="utf-8")
+        return
+    with staged_file(target) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def staged_folder(target: Path) -> Iterator[Path]:
+    """Yields an empty folder beside `target`, and swaps it into place if the block finishes."""
+    target = target.resolve()
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for path in draft.rglob("*"):
+            if path.is_file():
+                _flush(path)
+        if target.exists():
+            _exchange(draft, target)
+        else:
+            draft.rename(target)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def _exchange(first: Path, second: Path) -> None:
+    # Linux swaps two folders in one step, so that even a kill leaves one of them in place.
+    swap = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    if swap and swap(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0:
+        return
+    aside = first.with_suffix(".old")
+    second.rename(aside)
+    try:
+        first.rename(second)
+    except BaseException:
+        aside.rename(second)
+        raise
+    aside.rename(first)

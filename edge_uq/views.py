@@ -1,0 +1,120 @@
+"""A view is an affine map and a colour matrix. Training, calibration and every back end share this definition."""
+
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+from pydantic import Field
+
+from edge_uq.arrays import Floats, Integers, Square
+from edge_uq.records import Record
+
+DIMENSIONS = 13
+"""How many uniform numbers decide one view."""
+
+_RGB_TO_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
+_YIQ_TO_RGB = np.linalg.inv(_RGB_TO_YIQ)
+_MID_GREY = 127.5
+# The numbers that give the upright centre view at the middle crop scale, with its colours as they are.
+_PLAIN = np.array([0.5, 0, 0, 0.5, 0.5, 0.5, 0.5, 0.5, 0.5, 0.5, 0.5, 0, 0])
+
+
+class ViewRanges(Record):
+    """The ranges that views are drawn from. The defaults change nothing."""
+
+    scale: tuple[float, float] = (1, 1)
+    """The crop's share of the square's area."""
+    ratio: float = Field(1, ge=1)
+    """The crop's longest side over its shortest, at most."""
+    rotation: float = 0
+    """Degrees, either way."""
+    shift: float = 0
+    """Movement beyond the room that the crop leaves, as a share of the side."""
+    flip_horizontal: bool = False
+    flip_vertical: bool = False
+    brightness: float = 0
+    contrast: float = 0
+    saturation: float = 0
+    hue: float = 0
+    """A share of the colour circle, either way."""
+    probability: float = Field(1, ge=0, le=1)
+    """The chance that the geometry is changed and, separately, that the colours are."""
+
+
+@dataclass(frozen=True)
+class Views:
+    affine: Floats
+    """(V, 2, 3): from a point of the view to a point of the square, both spanning -1 to 1."""
+    colour: Floats
+    """(V, 3, 4): from (R, G, B, 1) to (R, G, B), in levels of 0 to 255."""
+
+    def __len__(self) -> int:
+        return len(self.affine)
+
+    def __getitem__(self, chosen: slice | Integers) -> "Views":
+        return Views(self.affine[chosen], self.colour[chosen])
+
+
+def plain_view(ranges: ViewRanges) -> Views:
+    return make_views(ranges, _PLAIN[None])
+
+
+def sobol_views(ranges: ViewRanges, points: Integers, indices: Integers, seed: int) -> Views:
+    """The views numbered `indices`. View 0 is the plain one; the rest follow the bundle's Sobol `points`.
+
+    `points` is (N, 13) uint16. The seed shifts them digitally, which keeps their even spread.
+    """
+    shift = np.random.PCG64([seed, 0]).random_raw(DIMENSIONS).astype(np.uint16)
+    uniform = ((points[indices] ^ shift) + 0.5) / 2**16
+    uniform[indices == 0] = _PLAIN
+    return make_views(ranges, uniform)
+
+
+def make_views(ranges: ViewRanges, uniform: Floats) -> Views:
+    """Turn (V, 13) numbers between 0 and 1 into V views."""
+    geometry = np.where(uniform[:, 11:12] < ranges.probability, uniform[:, :7], _PLAIN[:7])
+    colours = np.where(uniform[:, 12:13] < ranges.probability, uniform[:, 7:11], _PLAIN[7:11])
+    return Views(_affine(ranges, 2 * geometry - 1), _colour(ranges, 2 * colours - 1))
+
+
+def _affine(ranges: ViewRanges, signed: Floats) -> Floats:
+    turn, flip_x, flip_y, zoom, move_x, move_y, stretch = signed.T
+    area = np.interp(zoom, (-1, 1), ranges.scale)
+    width, height = np.sqrt(area * ranges.ratio**stretch), np.sqrt(area / ranges.ratio**stretch)
+    centre_x = move_x * (np.maximum(1 - width, 0) + 2 * ranges.shift)
+    centre_y = move_y * (np.maximum(1 - height, 0) + 2 * ranges.shift)
+    width = np.where(ranges.flip_horizontal & (flip_x > 0), -width, width)
+    height = np.where(ranges.flip_vertical & (flip_y > 0), -height, height)
+    angle = np.radians(turn * ranges.rotation)
+    cos, sin = np.cos(angle), np.sin(angle)
+    entries = [cos * width, -sin * height, centre_x, sin * width, cos * height, centre_y]
+    return np.stack(entries, axis=1).reshape(-1, 2, 3).astype(np.float32)
+
+
+def _colour(ranges: ViewRanges, signed: Floats) -> Floats:
+    brightness, contrast, saturation = 1 + signed.T[:3] * [[ranges.brightness], [ranges.contrast], [ranges.saturation]]
+    angle = 2 * np.pi * ranges.hue * signed[:, 3]
+    chroma = np.zeros((len(signed), 3, 3))
+    chroma[:, 0, 0] = 1
+    chroma[:, 1, 1] = chroma[:, 2, 2] = saturation * np.cos(angle)
+    chroma[:, 2, 1] = saturation * np.sin(angle)
+    chroma[:, 1, 2] = -chroma[:, 2, 1]
+    matrix = np.empty((len(signed), 3, 4), np.float32)
+    matrix[:, :, :3] = (brightness * contrast)[:, None, None] * (_YIQ_TO_RGB @ chroma @ _RGB_TO_YIQ)
+    # Contrast pivots on mid-grey, not on the image's mean, so that the matrix does not depend on the image.
+    matrix[:, :, 3] = ((1 - contrast) * _MID_GREY)[:, None]
+    return matrix
+
+
+def render(square: Square | Floats, views: Views) -> Floats:
+    """Draw the views with OpenCV: (V, size, size, 3) float32, 0 to 255. Beyond its edge the square is mirrored."""
+    size = len(square)
+    source = square.astype(np.float32, copy=False)
+    middle = (size - 1) / 2
+    in_pixels = views.affine.astype(np.float64)
+    in_pixels[:, :, 2] = in_pixels[:, :, 2] * size / 2 + middle * (1 - in_pixels[:, :, :2].sum(axis=2))
+    drawn = np.empty((len(views), size, size, 3), np.float32)
+    for out, affine, colour in zip(drawn, in_pixels, views.colour, strict=True):
+        flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+        cv2.transform(cv2.warpAffine(source, affine, (size, size), None, flags, cv2.BORDER_REFLECT), colour, out)
+    return np.clip(drawn, 0, 255, out=drawn)

@@ -1,0 +1,87 @@
+"""A masked network as one ONNX graph."""
+
+import logging
+import warnings
+
+import numpy as np
+import onnx
+import onnx_ir.passes.common
+import onnxscript.optimizer
+import torch
+from onnx import helper, numpy_helper
+
+from edge_uq.errors import ExportError
+from edge_uq.export.tracing import MaskedNetwork
+
+# From opset 20, TensorRT takes GridSample's `linear` for nearest-neighbour.
+OPSET = 18
+IR_VERSION = 8
+OUTPUTS = ("row_logits", "row_features", "row_statistics")
+_RANDOM = {"Dropout", "Bernoulli", "Multinomial"} | {
+    f"Random{k}{s}" for k in ("Normal", "Uniform") for s in ("", "Like")
+}
+_SMALLEST_HALVED = 256
+
+
+def to_onnx(network: MaskedNetwork) -> onnx.GraphProto:
+    """The graph from `views` and the masks to OUTPUTS, with its nodes in running order."""
+    inputs = (torch.zeros(2, network.size, network.size, 3), *(torch.ones(2, *spec.shape) for spec in network.masks))
+    batch = {0: torch.export.Dim.DYNAMIC}
+    # The exporter warns of its own internals, and of packages that this network does not use.
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            shapes = (batch, tuple(batch for _ in network.masks)) if network.masks else (batch,)
+            program = torch.onnx.export(
+                torch.export.export(network, inputs, dynamic_shapes=shapes),
+                input_names=["views", *(spec.name for spec in network.masks)],
+                output_names=OUTPUTS,
+                opset_version=OPSET,
+                # The full optimiser folds BatchNorm into the weights, which then no longer fit float16 exactly.
+                # Every engine does that folding when it loads the graph.
+                optimize=False,
+                verbose=False,
+            )
+    except Exception as error:  # Tracing runs the network's own code, which may raise anything.
+        raise ExportError(f"PyTorch cannot export this network: {str(error).strip().splitlines()[0]}") from error
+    assert program is not None
+    onnxscript.optimizer.inline(program.model)
+    onnxscript.optimizer.fold_constants(program.model)
+    onnxscript.optimizer.remove_unused_nodes(program.model)
+    # The metadata holds stack traces, with the paths of the exporting machine.
+    onnx_ir.passes.common.ClearMetadataAndDocStringPass()(program.model)
+    graph = program.model_proto.graph
+    if random := sorted({node.op_type for node in graph.node} & _RANDOM):
+        raise ExportError(f"the network draws random numbers of its own ({', '.join(random)}), which no seed controls")
+    _use_global_pooling(graph)
+    _halve_weights(graph)
+    return graph
+
+
+def _use_global_pooling(graph: onnx.GraphProto) -> None:
+    """ONNX Runtime keeps its fast channel layout through GlobalAveragePool, and leaves it for each ReduceMean."""
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    constants |= {node.output[0]: node.attribute[0] for node in graph.node if node.op_type == "Constant"}
+    ranks = {value.name: len(value.type.tensor_type.shape.dim) for value in graph.value_info}
+    for node in graph.node:
+        if node.op_type != "ReduceMean" or ranks.get(node.input[0]) != 4 or node.input[-1] not in constants:
+            continue
+        axes = constants[node.input[1]]
+        axes = helper.get_attribute_value(axes) if isinstance(axes, onnx.AttributeProto) else axes
+        axes = numpy_helper.to_array(axes) if isinstance(axes, onnx.TensorProto) else np.array(axes)
+        keeps = all(attribute.i for attribute in node.attribute if attribute.name == "keepdims")
+        if keeps and sorted(axes % 4) == [2, 3]:
+            node.CopyFrom(helper.make_node("GlobalAveragePool", node.input[:1], node.output, node.name))
+
+
+def _halve_weights(graph: onnx.GraphProto) -> None:
+    """Store as float16, behind a Cast, each tensor that loses nothing by it."""
+    for tensor in graph.initializer:
+        values = numpy_helper.to_array(tensor)
+        if values.dtype != np.float32 or values.size < _SMALLEST_HALVED or np.abs(values).max() > 65504:
+            continue
+        if np.array_equal(halved := values.astype(np.float16), values):
+            name = tensor.name
+            tensor.CopyFrom(numpy_helper.from_array(halved, f"{name}.half"))
+            graph.node.insert(0, helper.make_node("Cast", [tensor.name], [name], to=onnx.TensorProto.FLOAT))

@@ -1,0 +1,126 @@
+"""Cutting a network at its first mask, and writing the three graphs of a bundle."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import onnx
+from onnx import NodeProto, TensorProto, ValueInfoProto, helper
+from onnx.external_data_helper import set_external_data
+
+from edge_uq.export.conversion import IR_VERSION, OPSET, OUTPUTS
+from edge_uq.export.view_graph import view_graph
+from edge_uq.manifest import Network
+
+# Shape inference cannot read outside data, so the small tensors stay in the graphs.
+_SMALLEST_SHARED = 1024
+
+_ENDING = onnx.parser.parse_graph("""
+ending (float[R, C] row_logits, float[R, D] row_features, float[R, K] row_statistics)
+    => (float[R, C] logits, float[R, C] probabilities, float[D] features, float[K] statistics)
+<int64 first_row = {0}>
+{
+    logits = Identity(row_logits)
+    probabilities = Softmax<axis = 1>(row_logits)
+    features = Gather(row_features, first_row)
+    statistics = Gather(row_statistics, first_row)
+}
+""")
+
+
+def write_graphs(graph: onnx.GraphProto, network: Network, folder: Path) -> None:
+    """Write `network`'s files from the graph that `to_onnx` made."""
+    views, *masks = graph.input
+    described = {value.name: value for value in (*graph.value_info, *graph.input, *graph.output)}
+    cut, head = _cut(graph, {mask.name for mask in masks})
+    backbone = _needed(graph.node, cut)
+    shared = [_batched(described[name], f"{name}.per_view", "V") for name in cut]
+    # The backbone's tensors get new names, so that the head can use the old ones for its per-row copies.
+    backbone = [_renamed(node, {name: f"{name}.per_view" for name in cut if name != "views"}) for node in backbone]
+    if "views" in cut:
+        backbone.append(helper.make_node("Identity", ["views"], ["views.per_view"]))
+    gathers = [helper.make_node("Gather", [f"{name}.per_view", "view_of"], [name]) for name in cut]
+    head = [_renamed(node, {"views": "views.per_row"}) for node in (*gathers, *head, *_ENDING.node)]
+    made = {name for node in backbone for name in node.output}
+
+    view_of = helper.make_tensor_value_info("view_of", TensorProto.INT64, ["R"])
+    per_row = [view_of, *(_batched(mask, mask.name, "R") for mask in masks)]
+    viewer = view_graph(views.type.tensor_type.shape.dim[1].dim_value)
+    whole = [*viewer.node, *backbone, *(node for node in head if node.output[0] not in made)]
+    tensors = [*_share(graph.initializer, folder / network.weights), *_ENDING.initializer, *viewer.initializer]
+    _save(folder / network.backbone, backbone, [_batched(views, "views", "V")], shared, tensors)
+    _save(folder / network.head, head, [*shared, *per_row], _ENDING.output, tensors)
+    _save(folder / network.sampler, whole, [*viewer.input, *per_row], _ENDING.output, tensors)
+
+
+def _cut(graph: onnx.GraphProto, masks: set[str]) -> tuple[list[str], list[NodeProto]]:
+    """The tensors that depend on the view but on no mask and that the rest needs, and the nodes of that rest."""
+    per_view, per_row = {"views"}, set(masks)
+    sizes: set[str] = set()
+    for node in graph.node:
+        if per_row.intersection(node.input):
+            per_row.update(node.output)
+        elif per_view.intersection(node.input) and node.op_type != "Shape":
+            per_view.update(node.output)
+        elif per_view.union(sizes).intersection(node.input):
+            sizes.update(node.output)
+    # The head has its own batch size, so it works out afresh whatever comes from a tensor's shape.
+    head = []
+    for node in _needed(graph.node, OUTPUTS, stop_at=per_view):
+        node = _renamed(node, {name: f"{name}.per_row" for name in sizes})
+        if node.op_type == "Shape" and [a.i for a in node.attribute if a.name == "end"] == [1]:
+            node.input[0] = "view_of" if node.input[0] == "views" else node.input[0]
+        head.append(node)
+    used = [name for node in head for name in node.input] + list(OUTPUTS)
+    return list(dict.fromkeys(name for name in used if name in per_view)), head
+
+
+def _needed(nodes: Sequence[NodeProto], outputs: Iterable[str], stop_at: Iterable[str] = ()) -> list[NodeProto]:
+    given = set(stop_at)
+    wanted = set(outputs) - given
+    kept = []
+    for node in reversed(nodes):
+        if wanted.intersection(node.output):
+            kept.append(node)
+            wanted.update(set(node.input) - given - {""})
+    return kept[::-1]
+
+
+def _renamed(node: NodeProto, names: dict[str, str]) -> NodeProto:
+    copy = NodeProto()
+    copy.CopyFrom(node)
+    copy.ClearField("name")
+    copy.input[:] = [names.get(name, name) for name in node.input]
+    copy.output[:] = [names.get(name, name) for name in node.output]
+    return copy
+
+
+def _batched(value: ValueInfoProto, name: str, batch: str) -> ValueInfoProto:
+    tensor = value.type.tensor_type
+    rest = [dim.dim_value or None for dim in tensor.shape.dim[1:]]
+    return helper.make_tensor_value_info(name, tensor.elem_type, [batch, *rest])
+
+
+def _share(tensors: Sequence[TensorProto], weights: Path) -> Sequence[TensorProto]:
+    """Move the large tensors into one file, as ONNX external data."""
+    with weights.open("wb") as file:
+        for tensor in tensors:
+            if len(tensor.raw_data) >= _SMALLEST_SHARED:
+                file.write(bytes(-file.tell() % 64))
+                set_external_data(tensor, weights.name, file.tell(), len(tensor.raw_data))
+                file.write(tensor.raw_data)
+                tensor.ClearField("raw_data")
+    return tensors
+
+
+def _save(
+    path: Path,
+    nodes: Sequence[NodeProto],
+    inputs: Sequence[ValueInfoProto],
+    outputs: Sequence[ValueInfoProto],
+    tensors: Sequence[TensorProto],
+) -> None:
+    used = {name for node in nodes for name in node.input}
+    graph = helper.make_graph(nodes, path.stem, inputs, outputs, [tensor for tensor in tensors if tensor.name in used])
+    opsets = [helper.make_opsetid("", OPSET)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="edge-uq")
+    path.write_bytes(model.SerializeToString())

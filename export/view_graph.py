@@ -1,0 +1,50 @@
+"""`edge_uq.views.render`, as ONNX operators that ONNX Runtime and TensorRT both accept."""
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+
+def view_graph(size: int) -> onnx.GraphProto:
+    """From the uint8 `square` and V `affine` and `colour` matrices to `views`, (V, size, size, 3)."""
+    graph = onnx.parser.parse_graph(f"""
+    viewer (uint8[{size}, {size}, 3] square, float[V, 2, 3] affine, float[V, 3, 4] colour)
+        => (float[V, {size}, {size}, 3] views)
+    <
+        int64 v_0 = {{0}}, int64 v_1 = {{1}}, int64 v_2 = {{2}},
+        int64[4] v_per_view = {{-1, 1, 1, 2}}, int64[3] v_ones = {{1, 1, 1}},
+        int64[3] v_flat = {{-1, 3, {size * size}}}, int64[4] v_square = {{-1, {size}, {size}, 3}},
+        int64[2] v_parts = {{3, 1}}, float v_black = {{0}}, float v_white = {{255}}
+    >
+    {{
+        v_levels = Cast<to = 1>(square)
+        v_planes = Transpose<perm = [2, 0, 1]>(v_levels)
+        v_count = Shape<end = 1>(affine)
+        v_repeats = Concat<axis = 0>(v_count, v_ones)
+        v_copies = Expand(v_planes, v_repeats)
+
+        v_column_x = Gather<axis = 2>(affine, v_0)
+        v_column_y = Gather<axis = 2>(affine, v_1)
+        v_column_1 = Gather<axis = 2>(affine, v_2)
+        v_step_x = Reshape(v_column_x, v_per_view)
+        v_step_y = Reshape(v_column_y, v_per_view)
+        v_centre = Reshape(v_column_1, v_per_view)
+        v_across = Mul(v_step_x, v_x)
+        v_down = Mul(v_step_y, v_y)
+        v_rows = Add(v_down, v_centre)
+        v_grid = Add(v_across, v_rows)
+        v_warped = GridSample<mode = "bilinear", padding_mode = "reflection", align_corners = 0>(v_copies, v_grid)
+
+        v_matrix, v_offset = Split<axis = 2>(colour, v_parts)
+        v_pixels = Reshape(v_warped, v_flat)
+        v_mixed = MatMul(v_matrix, v_pixels)
+        v_lifted = Add(v_mixed, v_offset)
+        v_clipped = Clip(v_lifted, v_black, v_white)
+        v_interleaved = Transpose<perm = [0, 2, 1]>(v_clipped)
+        views = Reshape(v_interleaved, v_square)
+    }}
+    """)
+    centres = ((2 * np.arange(size) + 1) / size - 1).astype(np.float32)
+    graph.initializer.append(numpy_helper.from_array(centres.reshape(1, 1, size, 1), "v_x"))
+    graph.initializer.append(numpy_helper.from_array(centres.reshape(1, size, 1, 1), "v_y"))
+    return graph

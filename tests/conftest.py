@@ -1,0 +1,83 @@
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from drawn import write_set
+from hypothesis import settings
+
+from edge_uq import Method, Predictor
+from edge_uq.cli.main import main
+from edge_uq.export.pipeline import export_runs
+from edge_uq.training.pipeline import train
+from edge_uq.training.recipes import FINETUNE
+
+settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("EDGE_UQ_DATA"):
+        pytest.skip("needs real images: set EDGE_UQ_DATA (see docs/development.md)")
+    return Path(os.environ["EDGE_UQ_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def tiny_recipe():
+    """timm's smallest EfficientNet, whose dropout is functional like the real one's."""
+    return FINETUNE.changed(arch="test_efficientnet", pretrained=False, size=32, epochs=8, learning_rate=5e-3)
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    return write_set(tmp_path_factory.mktemp("blobs"), {"bkl": 200, "mel": 200, "nv": 300})
+
+
+@pytest.fixture(scope="session")
+def small_data(tmp_path_factory):
+    return write_set(tmp_path_factory.mktemp("few"), {"mel": 20, "nv": 30})
+
+
+@pytest.fixture(scope="session")
+def run(data, tiny_recipe, tmp_path_factory):
+    return train(data, tmp_path_factory.mktemp("runs") / "tiny", tiny_recipe)
+
+
+@pytest.fixture(scope="session")
+def bundle(run, tmp_path_factory):
+    return export_runs([run], tmp_path_factory.mktemp("bundles") / "tiny-both", Method.BOTH, T=8)
+
+
+@pytest.fixture
+def bundle_copy(bundle, tmp_path):
+    return shutil.copytree(bundle.folder, tmp_path / "copy")
+
+
+@pytest.fixture(scope="session")
+def predictor(bundle):
+    return Predictor(bundle.folder, "cpu")
+
+
+@pytest.fixture(scope="session")
+def reference():
+    return Predictor.reference("cpu")
+
+
+@dataclass
+class Finished:
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys):
+    def call(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main([str(argument) for argument in arguments])
+        return Finished(ended.value.code, *capsys.readouterr())
+
+    return call

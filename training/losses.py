@@ -1,0 +1,27 @@
+"""Cross-entropy, mixup, bootstrapping and BSM. The first three are special cases of the last."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+def bootstrap_targets(labels: Tensor, predicted: Tensor, doubt: Tensor, classes: int) -> Tensor:
+    """(1 - w) y + w z, as (N, classes). Ge et al., eq. 2.
+
+    `labels` (y) and `predicted` (z, for the unmixed images) are class numbers; `doubt` (w) is (N,).
+    """
+    given, own = (functional.one_hot(numbers, classes).to(doubt.dtype) for numbers in (labels, predicted))
+    return torch.lerp(given, own, doubt[:, None])
+
+
+def mix(batch: Tensor, partners: Tensor, share: float) -> Tensor:
+    """`share` of each row plus the rest from its partner's. Ge et al., eq. 1."""
+    return batch if share == 1 else torch.lerp(batch[partners], batch, share)
+
+
+def bsm_loss(logits: Tensor, targets: Tensor, partners: Tensor, share: float, smoothing: float = 0) -> Tensor:
+    """The mean of Ge et al.'s eq. 3, where `logits` (h) are for the mixed images.
+
+    With one-hot `targets` this is mixup, with `share` 1 it is bootstrapping, and with both, cross-entropy.
+    """
+    return functional.cross_entropy(logits, mix(targets, partners, share), label_smoothing=smoothing)

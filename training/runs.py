@@ -1,0 +1,88 @@
+"""A run: the folder that training writes and export reads."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import safetensors.torch
+import torch
+
+from edge_uq.errors import BundleError, UsageError
+from edge_uq.records import Record, read_versioned
+from edge_uq.storage import sha256, staged_file, write_text
+from edge_uq.survey import Part, Seen
+from edge_uq.training.networks import Classifier, build
+from edge_uq.training.recipes import Recipe
+
+RUN_FILE = "run.json"
+WEIGHTS_FILE = "weights.safetensors"
+CHECKPOINT_FILE = "checkpoint.pt"
+DOUBTS_FILE = "doubted-labels.csv"
+
+
+class Epoch(Record):
+    loss: float
+    stopping_loss: float
+    stopping_score: float
+    doubted: int = 0
+
+
+class RunRecord(Record):
+    format_version: Literal[1]
+    name: str
+    recipe: Recipe
+    classes: tuple[str, ...]
+    data: str | None
+    """Where the images were; None in a run that is passed on without them."""
+    data_sha256: str
+    """Of the images' names, fingerprints and labels."""
+    history: tuple[Epoch, ...] = ()
+    kept_epoch: int = 0
+    weights_sha256: str | None = None
+    """None until training has finished."""
+    split: dict[Part, dict[str, str]]
+    """For each part, its images' names and hex fingerprints."""
+
+    @property
+    def seen(self) -> Seen:
+        return {part: list(images.values()) for part, images in self.split.items()}
+
+    def write(self, folder: Path) -> None:
+        write_text(folder / RUN_FILE, self.model_dump_json(indent=1) + "\n")
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    record: RunRecord
+
+    @classmethod
+    def open(cls, folder: Path) -> "Run":
+        if not (folder / RUN_FILE).is_file():
+            raise UsageError(f"{folder}: not a run (it has no {RUN_FILE}); `edge-uq train` makes one")
+        return cls(folder, read_versioned(RunRecord, folder / RUN_FILE))
+
+    def network(self) -> Classifier:
+        """The trained network, in evaluation mode."""
+        weights = self.folder / WEIGHTS_FILE
+        if self.record.weights_sha256 is None:
+            raise BundleError(f"{self.folder}: training has not finished; run the same `edge-uq train` to resume it")
+        if not weights.is_file() or sha256(weights) != self.record.weights_sha256:
+            raise BundleError(f"{weights}: missing or damaged; copy the run again")
+        network = build(self.record.recipe, len(self.record.classes), pretrained=False)
+        network.load_state_dict(safetensors.torch.load(weights.read_bytes()))
+        return network.eval()
+
+
+def write_weights(network: Classifier, folder: Path) -> str:
+    """Store the weights, matrices and kernels as float16, and return the file's SHA-256.
+
+    Biases and batch statistics are small, and can lie outside float16's range; they stay as they are.
+    """
+    tensors = {
+        name: (value.to(torch.float16) if value.is_floating_point() and value.ndim > 1 else value).cpu().contiguous()
+        for name, value in network.state_dict().items()
+    }
+    with staged_file(folder / WEIGHTS_FILE) as draft:
+        draft.write_bytes(safetensors.torch.save({name: value.clone() for name, value in tensors.items()}))
+    return sha256(folder / WEIGHTS_FILE)
