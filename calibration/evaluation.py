@@ -189,15 +189,7 @@ def _verdict_figures(scored: Scored, boot: Bootstrap, confidence: Floats, predic
 
 def _outside_figures(name: str, known: Answers, outside: Answers, resamples: int) -> Figures:
     boot = Bootstrap([image.group for image in outside.images], resamples)
-    ours, theirs = (
-        {
-            score: np.array([r.ood_scores[score] for r in answers.results])
-            for score in ("lesion", "image")
-            if score in answers.results[0].ood_scores
-        }
-        for answers in (known, outside)
-    )
-    return _aurocs(name, known, ours, outside, theirs, resamples) | {
+    return _aurocs(name, known, known.distances(), outside, outside.distances(), resamples) | {
         f"ood.{name}": boot.share(np.array([result.ood for result in outside.results])),
         f"accepted.{name}": boot.share(np.array([result.verdict is Verdict.ACCEPT for result in outside.results])),
     }

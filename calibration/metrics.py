@@ -55,9 +55,8 @@ def auroc(scores: Floats, positive: Flags) -> float:
     negatives, positives = np.sort(scores[~positive]), scores[positive]
     if not len(negatives):
         return np.nan
-    return mean(np.searchsorted(negatives, positives) + np.searchsorted(negatives, positives, "right")) / (
-        2 * len(negatives)
-    )  # type: ignore[arg-type]
+    below = (np.searchsorted(negatives, positives) + np.searchsorted(negatives, positives, "right")) / 2
+    return mean(below) / len(negatives)
 
 
 def roc_auc(probabilities: Floats, labels: Integers) -> float:

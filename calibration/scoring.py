@@ -5,6 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from edge_uq.arrays import Floats, Integers
 from edge_uq.calibration.evidence import Evidence, gather
@@ -15,6 +18,7 @@ from edge_uq.methods import Method
 from edge_uq.predictor import Predictor
 from edge_uq.progress import Track, silent, some
 from edge_uq.result import Result
+from edge_uq.storage import staged_file
 from edge_uq.survey import Part, Surveyed, parts_seen, survey
 
 log = logging.getLogger(__name__)
@@ -29,6 +33,11 @@ class Answers:
     images: list[Surveyed]
     evidence: Evidence
     results: list[Result]
+
+    def distances(self) -> dict[str, Floats]:
+        """Empty for a bundle without calibration."""
+        names = [name for name in ("lesion", "image") if name in self.results[0].ood_scores]
+        return {name: np.array([result.ood_scores[name] for result in self.results]) for name in names}
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,17 @@ class Scored:
     overlap: dict[Part, int]
     """How many of the scored images the model met, by part."""
     notes: list[str]
+
+    def write_samples(self, path: Path) -> None:
+        """An .npz file of `classes`, `labels`, and for `known` and each `outside/SET` its names, samples and scores."""
+        arrays: dict[str, Any] = {"classes": self.predictor.classes, "labels": self.labels}
+        for prefix, answers in ({"known": self.known} | {f"outside/{n}": a for n, a in self.outside.items()}).items():
+            arrays[f"{prefix}/names"] = [image.example.name for image in answers.images]
+            arrays[f"{prefix}/groups"] = [image.group for image in answers.images]
+            arrays |= {f"{prefix}/{method}": samples for method, samples in answers.evidence.samples.items()}
+            arrays |= {f"{prefix}/{name}": scores for name, scores in answers.distances().items()}
+        with staged_file(path) as draft, draft.open("wb") as file:
+            np.savez(file, **arrays)
 
 
 def score(

@@ -124,17 +124,17 @@ def _usable(images: list[Surveyed], bundle: Bundle, labelled: bool, data: Path) 
             )
         log.warning("%d images of classes that the model does not have are left out: %s", unknown.sum(), some(names))
         images = [image for image, odd in zip(images, unknown, strict=True) if not odd]
-    parts = [
-        Part.TEST if image.example.given_part == "test" and part is None else part
-        for image, part in zip(images, parts_seen(images, bundle.seen()), strict=True)
-    ]
-    spent = [Part.TRAIN, Part.STOPPING]
-    # Test images are spared for `evaluate` where they come mixed with others; given alone, they are what is meant.
-    if any(part in (None, Part.CALIBRATION) for part in parts) and {Part.TRAIN, Part.STOPPING} & set(parts):
-        spent.append(Part.TEST)
+    parts = parts_seen(images, bundle.seen())
+    spent = {Part.TRAIN, Part.STOPPING}
+    if spent & set(parts):
+        spent.add(Part.TEST)  # This is the model's own data: its test part is spared for `evaluate`.
     if count := sum(part in spent for part in parts):
-        log.warning("%d images from the model's %s parts are left out", count, some(p for p in spent if p in parts))
+        log.warning("%d images from the model's %s parts are left out", count, some(p for p in Part if p in spent))
     images = [image for image, part in zip(images, parts, strict=True) if part not in spent]
+    others = [image for image in images if image.example.given_part != "test"]
+    if 0 < len(others) < len(images):
+        log.info("%d images under test/ are spared for `edge-uq evaluate`", len(images) - len(others))
+        images = others
     if (lesions := len({image.group for image in images})) < FEWEST_LESIONS:
         raise DataError(
             f"{data}: {lesions} separate lesions that the model was not trained on; "

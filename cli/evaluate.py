@@ -30,6 +30,7 @@ def evaluate(
     ] = None,
     report: Annotated[Path | None, typer.Option(metavar="FILE.html", help="Write a page to look at.")] = None,
     json_file: Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write every figure.")] = None,
+    save_samples: Annotated[Path | None, typer.Option(metavar="FILE.npz", help="Write the raw samples.")] = None,
     require: Annotated[
         list[str] | None, typer.Option(metavar="RULE", help="Exit with 1 unless this holds, as in 'ece<=0.05'.")
     ] = None,
@@ -43,7 +44,7 @@ def evaluate(
     from edge_uq.calibration import evaluation, gate, scoring, tables
     from edge_uq.calibration.report import render_report
 
-    for file, suffixes in ((report, (".html", ".htm")), (json_file, (".json",))):
+    for file, suffixes in ((report, (".html", ".htm")), (json_file, (".json",)), (save_samples, (".npz",))):
         if file and (file.is_dir() or (file.is_file() and file.stat().st_size and file.suffix.lower() not in suffixes)):
             raise UsageError(f"{file}: exists and is not a {suffixes[0]} file; choose another name")
     predictor = Predictor(model or homes.default_bundle(), backend)
@@ -61,6 +62,8 @@ def evaluate(
         training_data=training_data,
         track=console.track,
     )
+    if save_samples:
+        scored.write_samples(save_samples)
     found = evaluation.evaluate(scored)
     outcomes = gate.check(requirements, found)
 

@@ -66,7 +66,8 @@ class Csv:
         return csv_line(self._columns)
 
     def row(self, result: Result) -> str:
-        fields = asdict(result) | {f"p_{name}": value for name, value in result.probabilities.items()}
+        fields = asdict(result)
+        fields |= {f"p_{name}": value for name, value in result.probabilities.items()}
         fields |= {f"ood_{name}": value for name, value in result.ood_scores.items()}
         fields |= {name: "|".join(fields[name]) for name in ("reasons", "prediction_set")}
         fields["ood"] = str(result.ood).lower()

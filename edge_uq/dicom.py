@@ -17,7 +17,7 @@ def is_dicom(file: BinaryIO) -> bool:
 def decode(file: BinaryIO, max_pixels: int) -> Image.Image:
     try:
         import pydicom
-        from pydicom.pixels import apply_color_lut
+        from pydicom.pixels.processing import apply_color_lut
     except ModuleNotFoundError as error:
         raise MissingExtraError("pydicom", "dicom") from error
 

@@ -1,16 +1,14 @@
 """Recognising the same picture after it was renamed, resized or saved again."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import cv2
 import numpy as np
 
 from edge_uq.arrays import Square
 
-_BANDS = 32
-_MOST_BITS = 24
-_MOST_LEVELS = 3
+_HASH_BYTES = 32
+_MOST_LEVELS = 4
 
 
 def fingerprint(square: Square) -> bytes:
@@ -22,27 +20,18 @@ def fingerprint(square: Square) -> bytes:
 
 
 class FingerprintIndex:
-    """Finds the fingerprints within 24 bits and 3 colour levels of a given one."""
-
     def __init__(self, fingerprints: Sequence[bytes]) -> None:
-        self._table = np.frombuffer(b"".join(fingerprints), np.uint8).reshape(-1, _BANDS + 3)
-        buckets: dict[tuple[int, int], list[int]] = defaultdict(list)
-        for position, known in enumerate(fingerprints):
-            for band in _bands(known):
-                buckets[band].append(position)
-        self._buckets = {band: np.array(positions) for band, positions in buckets.items()}
+        table = np.frombuffer(b"".join(fingerprints), np.uint8).reshape(-1, _HASH_BYTES + 3)
+        self._order = np.argsort(table[:, _HASH_BYTES], kind="stable")
+        self._hashes = table[self._order, :_HASH_BYTES].copy().view(np.uint64)
+        self._red, self._green, self._blue = table[self._order, _HASH_BYTES:].T.astype(int, order="C")
 
-    def matches(self, wanted: bytes) -> list[int]:
-        shared = [self._buckets[band] for band in _bands(wanted) if band in self._buckets]
-        if not shared:
-            return []
-        # Twenty-four differing bits leave at least eight of the 32 bytes equal.
-        near = np.flatnonzero(np.bincount(np.concatenate(shared)) >= _BANDS - _MOST_BITS)
-        row = np.frombuffer(wanted, np.uint8)
-        bits = np.bitwise_count(self._table[near, :_BANDS] ^ row[:_BANDS]).sum(axis=1)
-        levels = np.abs(self._table[near, _BANDS:].astype(int) - row[_BANDS:]).max(axis=1)
-        return near[(bits <= _MOST_BITS) & (levels <= _MOST_LEVELS)].tolist()
-
-
-def _bands(fingerprint: bytes) -> Iterator[tuple[int, int]]:
-    return enumerate(fingerprint[:_BANDS])
+    def matches(self, wanted: bytes, most_bits: int) -> list[int]:
+        """The positions of the fingerprints of about the same colour and within `most_bits`, nearest first."""
+        red, green, blue = wanted[_HASH_BYTES:]
+        start, stop = np.searchsorted(self._red, (red - _MOST_LEVELS, red + _MOST_LEVELS + 1))
+        levels = np.maximum(np.abs(self._green[start:stop] - green), np.abs(self._blue[start:stop] - blue))
+        near = start + np.flatnonzero(levels <= _MOST_LEVELS)
+        bits = np.bitwise_count(self._hashes[near] ^ np.frombuffer(wanted[:_HASH_BYTES], np.uint64)).sum(axis=1)
+        close = bits <= most_bits
+        return [position for _, position in sorted(zip(bits[close], self._order[near[close]].tolist(), strict=True))]

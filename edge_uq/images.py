@@ -38,7 +38,7 @@ def working_square(source: ImageSource, size: int, channels: Channels = "rgb") -
         with io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as file:
             return _shrink(_decode(file, size), size)
     except (EdgeUQError, MemoryError) as error:
-        raise ImageError(f"{name}: {error or 'too large for the free memory'}") from error
+        raise ImageError(f"{name}: {str(error) or 'too large for the free memory'}") from error
     except Exception as error:  # Decoders raise nearly every built-in type on damaged data.
         cause = getattr(error, "strerror", None) or f"the image is damaged or ends early ({error}); copy it again"
         raise ImageError(f"{name}: {cause}") from error

@@ -14,6 +14,9 @@ from edge_uq.records import Word
 log = logging.getLogger(__name__)
 
 _FINGERPRINT_SIZE = 128
+# Among HAM10000 images, resaved copies lay within 23 bits of each other and different lesions at least 38 apart.
+# Copies chain into groups, so their limit is the tight one; missing an image that a model has met is the worse slip.
+_COPY_BITS, _SEEN_BITS = 24, 36
 
 
 class Part(Word):
@@ -61,7 +64,7 @@ def survey(examples: Sequence[Example], track: Track = silent) -> list[Surveyed]
     first_of_lesion: dict[str, int] = {}
     conflicts = []
     for position, example in enumerate(readable):
-        copies = [other for other in index.matches(prints[position]) if other < position]
+        copies = [other for other in index.matches(prints[position], _COPY_BITS) if other < position]
         conflicts += [f"{readable[i].name} = {example.name}" for i in copies[:1] if readable[i].label != example.label]
         same_lesion = [first_of_lesion.setdefault(example.lesion, position)] if example.lesion else []
         for other in copies + same_lesion:
@@ -78,6 +81,6 @@ def parts_seen(images: Sequence[Surveyed], seen: Seen) -> list[Part | None]:
     index = FingerprintIndex([bytes.fromhex(known) for part in Part for known in seen.get(part, ())])
     earliest: dict[str, int] = {}
     for image in images:
-        for match in index.matches(image.fingerprint):
-            earliest[image.group] = min(match, earliest.get(image.group, match))
+        for nearest in index.matches(image.fingerprint, _SEEN_BITS)[:1]:
+            earliest[image.group] = min(nearest, earliest.get(image.group, nearest))
     return [parts[earliest[image.group]] if image.group in earliest else None for image in images]

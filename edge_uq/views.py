@@ -24,7 +24,7 @@ class ViewRanges(Record):
 
     scale: tuple[float, float] = (1, 1)
     """The crop's share of the square's area."""
-    ratio: float = Field(1, ge=1)
+    ratio: float = Field(default=1, ge=1)
     """The crop's longest side over its shortest, at most."""
     rotation: float = 0
     """Degrees, either way."""
@@ -37,7 +37,7 @@ class ViewRanges(Record):
     saturation: float = 0
     hue: float = 0
     """A share of the colour circle, either way."""
-    probability: float = Field(1, ge=0, le=1)
+    probability: float = Field(default=1, ge=0, le=1)
     """The chance that the geometry is changed and, separately, that the colours are."""
 
 

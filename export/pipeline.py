@@ -78,10 +78,11 @@ def export_runs(
         write_tensors(draft / GOLDEN_FILE, outputs)
 
         sampler = open_sampler(bundle, backend)
+        found = None
         if images:
             found = calibrating.measure(sampler, images, method.contains, T, outputs, track)
-        else:
-            found = calibrating.inherit(sampler, runs[0], method.contains, T) if len(runs) == 1 else None
+        elif len(runs) == 1:
+            found = calibrating.inherit(sampler, runs[0], method.contains, T)
         if found:
             calibration = fit_calibration(found.held, first.classes, policy).model_copy(
                 update={"inherited": not images}

@@ -31,7 +31,8 @@ class Classifier(nn.Module):
         self._frozen: list[nn.Module] = []
 
     def forward(self, views: Tensor) -> Tensor:
-        return self.body(((views - self.mean) / self.std).permute(0, 3, 1, 2))
+        # Planes first: ONNX Runtime broadcasts over a last axis of 3 twenty times slower.
+        return self.body((views.permute(0, 3, 1, 2) - self.mean.view(3, 1, 1)) / self.std.view(3, 1, 1))
 
     def train(self, mode: bool = True) -> "Classifier":
         super().train(mode)

@@ -89,6 +89,8 @@ def _earlier_run(out: Path, recipe: Recipe) -> Run | None:
             raise UsageError(f"{out}: exists and is not a run; choose another --out")
         return None
     run = Run.open(out)
+    if not run.record.weights_sha256 and not (out / CHECKPOINT_FILE).exists():
+        return None  # It ended before its first epoch did, so there is nothing to lose.
     if differing := [name for name, value in recipe if getattr(run.record.recipe, name) != value]:
         raise UsageError(
             f"{out}: holds a run with other settings ({some(differing)}); choose another --out, or delete it"

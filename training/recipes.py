@@ -13,8 +13,8 @@ class Recipe(Record):
     name: str
     arch: str = "efficientnet_b0"
     pretrained: bool = True
-    size: int = Field(224, ge=16, le=1024)
-    dropout: float = Field(0.2, ge=0, lt=1)
+    size: int = Field(default=224, ge=16, le=1024)
+    dropout: float = Field(default=0.2, ge=0, lt=1)
     views: ViewRanges
 
     loss: Literal["ce", "mixup", "bootstrap", "bsm"] = "ce"
@@ -25,7 +25,7 @@ class Recipe(Record):
     weight_decay: float = 0
     schedule: Literal["one-cycle", "restarts", "exponential"]
     epochs: int = Field(ge=1)
-    batch_size: int = Field(32, ge=2)
+    batch_size: int = Field(default=32, ge=2)
     balanced: bool = True
     """Draw every class equally often, and judge epochs by balanced accuracy."""
     patience: int | None = None
@@ -36,11 +36,11 @@ class Recipe(Record):
     """After training, take the pull towards common classes out of the last layer's bias."""
     bfloat16: bool = False
 
-    seed: int = Field(0, ge=0)
-    split_seed: int = Field(0, ge=0)
+    seed: int = Field(default=0, ge=0)
+    split_seed: int = Field(default=0, ge=0)
     excluded_classes: tuple[str, ...] = ()
-    label_noise: float = Field(0, ge=0, lt=1)
-    train_fraction: float = Field(1, gt=0, le=1)
+    label_noise: float = Field(default=0, ge=0, lt=1)
+    train_fraction: float = Field(default=1, gt=0, le=1)
 
     def changed(self, **changes: Any) -> "Recipe":
         """This recipe with other values; None leaves a value as it is."""

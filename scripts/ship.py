@@ -1,0 +1,34 @@
+"""Copy an exported run, and optionally its bundle, into models/reference/ without any trace of this machine."""
+
+import argparse
+import shutil
+from pathlib import Path
+
+from edge_uq.bundle import Bundle
+from edge_uq.export.inheritance import BEQUEST_FILE
+from edge_uq.storage import staged_folder
+from edge_uq.training.runs import WEIGHTS_FILE, Run
+
+REFERENCE = Path(__file__).parents[1] / "models" / "reference"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Path)
+    parser.add_argument("bundle", type=Path, nargs="?")
+    arguments = parser.parse_args()
+    record = Run.open(arguments.run).record
+    with staged_folder(REFERENCE / "run") as draft:
+        record.model_copy(update={"data": None, "name": "reference"}).write(draft)
+        for name in (WEIGHTS_FILE, BEQUEST_FILE):
+            shutil.copyfile(arguments.run / name, draft / name)
+    if arguments.bundle:
+        bundle = Bundle.open(arguments.bundle)
+        with staged_folder(REFERENCE / "bundle") as draft:
+            for name in bundle.manifest.files:
+                shutil.copyfile(arguments.bundle / name, draft / name)
+            Bundle(draft, bundle.manifest.model_copy(update={"name": "reference"})).seal(bundle.seen())
+
+
+if __name__ == "__main__":
+    main()

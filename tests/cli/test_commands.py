@@ -1,0 +1,137 @@
+import csv
+import io
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from drawn import blob, write_set
+from PIL import Image
+
+FIELDS = {
+    *("path", "label", "confidence", "probabilities", "entropy", "variance", "bhattacharyya", "mutual_information"),
+    *(
+        "ood",
+        "ood_scores",
+        "prediction_set",
+        "verdict",
+        "reasons",
+        "samples",
+        "method",
+        "model",
+        "backend",
+        "calibration",
+    ),
+}
+
+
+@pytest.fixture
+def images(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Image.fromarray(blob("mel", 1001)).save("=a\x1b[31m.png")
+    (tmp_path / "b.jpg").write_text("not a picture")
+    Image.fromarray(blob("nv", 1001)).save("c.png")
+    return "."
+
+
+def test_the_whole_way_with_default_names(cli, small_data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    trained = cli("train", small_data, "--recipe", "ge", "--arch", "test_resnet", "--size", 32, "--epochs", 1)
+    exported = cli("export", "--method", "dropout", "--T", 3)
+    answered = cli("infer", small_data / "nv" / "nv_0.png", "--T", 3, "--format", "jsonl")
+    name = small_data.name
+    assert (trained.out, exported.out) == (f"models/{name}\n", f"models/{name}-dropout\n")
+    assert "stay in every prediction set" in exported.err
+    result = json.loads(answered.out)
+    assert (result["model"], result["calibration"], result["verdict"]) == (f"{name}-dropout", "measured", "refer")
+    assert f"model {name}-dropout" in answered.err
+
+
+def test_an_unreadable_image_costs_only_its_own_row(cli, bundle, images):
+    finished = cli("infer", images, "gone.jpg", "--model", bundle.folder, "--T", 8, "--format", "jsonl")
+    rows = [json.loads(line) for line in finished.out.splitlines()]
+    assert finished.status == 1
+    assert [set(row) for row in rows] == [FIELDS, {"path", "error"}, FIELDS, {"path", "error"}]
+    alone = cli("infer", "c.png", "--model", bundle.folder, "--T", 8, "--format", "jsonl")
+    assert (alone.status, json.loads(alone.out)) == (0, rows[2])
+
+
+def test_file_names_stay_text(cli, bundle, images):
+    rows = list(csv.DictReader(io.StringIO(cli("infer", images, "--model", bundle.folder, "--format", "csv").out)))
+    assert [(row["path"][:3], row["label"], bool(row["error"])) for row in rows] == [
+        ("'=a", "mel", False), ("b.j", "", True), ("c.p", "nv", False),
+    ]  # fmt: skip
+    table = cli("infer", images, "--model", bundle.folder).out
+    assert "\x1b" not in table
+    assert table.splitlines()[1].split()[:2] == ["=a\\x1b[31m.png", "mel"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "cause"),
+    [
+        ("infer c.png --T 0", 2, "T must be"),
+        ("infer c.png --model gone", 2, "no such folder"),
+        ("infer c.png --model .", 1, "not a bundle"),
+        ("infer empty", 2, "no images"),
+        ("export empty", 2, "not a run"),
+        ("train gone", 2, "no such file"),
+        ("train . --recipe x", 2, "choose from finetune"),
+        ("train . --loss x", 2, "loss"),
+        ("train . --out run", 1, "no labels"),
+        ("evaluate . --json c.png", 2, "not a .json file"),
+    ],
+)
+def test_a_wrong_call_gets_one_line(cli, images, tmp_path, arguments, status, cause):
+    (tmp_path / "empty").mkdir()
+    finished = cli(*arguments.split())
+    assert (finished.status, finished.out, len(finished.err.splitlines())) == (status, "", 1)
+    assert cause in finished.err
+
+
+def test_inspect_shows_the_calibration(cli, bundle):
+    shown = cli("inspect", bundle.folder, "--method", "tta", "--T", 5).out
+    procedure = bundle.calibration("cpu")[0].procedures["tta"][4]
+    for text in ("measured on 70 images", "tta at T=5", f"{procedure.set_floors[1]:.4f}", "0.9-1.0", "lesion"):
+        assert text in shown
+
+
+def without(modules, *arguments, **environment):
+    """Run the program in a process that cannot import these modules, nor open a socket."""
+    program = f"""
+import sys
+sys.modules.update(dict.fromkeys({modules!r}))
+sys.addaudithook(lambda event, _: event.startswith("socket.") and sys.exit("network use"))
+from edge_uq.cli.main import main
+main()
+"""
+    inherited = {name: value for name, value in os.environ.items() if name not in ("CI", "ORT_DISABLE_TELEMETRY")}
+    command = [sys.executable, "-c", program, *map(str, arguments)]
+    return subprocess.run(command, env=inherited | environment, capture_output=True, text=True)
+
+
+def test_infer_needs_no_torch_or_scipy_and_leaves_no_trace(bundle, images, tmp_path):
+    (home := tmp_path / "home").mkdir()
+    heavy = ["torch", "scipy", "sklearn", "onnx"]
+    finished = without(heavy, "infer", "c.png", "--model", bundle.folder, HOME=str(home), XDG_CACHE_HOME=str(home))
+    assert finished.returncode == 0, finished.stderr
+    assert not list(home.iterdir())
+
+
+def test_a_missing_extra_is_one_line_with_its_mend(bundle, images):
+    for module, extra, arguments in [
+        ("scipy", "train", ["export"]),
+        ("scipy", "calibrate", ["evaluate", "."]),
+        ("onnxruntime", "cpu", ["infer", "c.png", "--model", bundle.folder]),
+    ]:
+        message = f"error: {module} is not installed; in the edge-uq folder, run: pip install '.[{extra}]'\n"
+        assert without([module], *arguments).stderr == message
+
+
+def test_calibrate_needs_no_torch(bundle, tmp_path):
+    site = write_set(tmp_path / "site", {"mel": 15, "nv": 15}, 2000)
+    program = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules));"
+    program += "from edge_uq.cli.main import main; main()"
+    arguments = ["calibrate", site, "--model", bundle.folder, "--out", tmp_path / "out", "--T", "2"]
+    finished = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, text=True)
+    assert finished.stdout.split() == [str(tmp_path / "out"), "False"], finished.stderr

@@ -1,0 +1,107 @@
+from collections import Counter
+
+import pytest
+from drawn import blob, write_set
+from PIL import Image
+
+from edge_uq.datasets import read_examples, read_labelled
+from edge_uq.errors import DataError
+from edge_uq.label_files import read_rows
+from edge_uq.survey import Part, parts_seen, survey
+
+CLEAN = "lesion_id,image_id,dx\nL1,007,mel\nL2,NA,nv\nL2,größe,nv\n"
+EXPECTED = [("images/007.jpg", "mel", "l1"), ("images/NA.JPG", "nv", "l2"), ("images/größe.png", "nv", "l2")]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "images").mkdir()
+    for name, _, _ in EXPECTED:
+        (tmp_path / name).touch()
+    return tmp_path
+
+
+def read(folder, contents):
+    (folder / "labels.csv").write_bytes(contents.encode() if isinstance(contents, str) else contents)
+    return [(example.name, example.label, example.lesion) for example in read_labelled(folder)]
+
+
+SPELLINGS = {
+    "clean": CLEAN,
+    "semicolons": CLEAN.replace(",", ";"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "UTF-16": CLEAN.encode("utf-16"),
+    "trailing commas": CLEAN.replace("mel\n", "mel,\n").replace("nv\n", "nv,,\n"),
+    "title and empty rows": "Clinic export, 2024\n\n" + CLEAN.replace("\n", "\r\n,,\r\n"),
+    "letter case and spaces": CLEAN.replace("image_id", "Image ID").replace("mel", " MEL ").replace("dx", "DX"),
+    "extensions and folders": CLEAN.replace("007", "images\\007.jpg").replace("NA", "na.jpg"),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_a_label_file_reads_the_same_however_it_was_saved(folder, spelling):
+    assert read(folder, SPELLINGS[spelling]) == EXPECTED
+
+
+def test_one_hot_labels_take_their_lesions_from_the_file_beside_them(folder):
+    (folder / "metadata.csv").write_text("image,age,lesion_id\n007,50,L1\nNA,,L2\ngröße,5,L2\n", encoding="utf-8")
+    assert read(folder, "image;MEL;NV;UNK\n007;1,0;0,0;0,0\nNA;0,0;1,0;0,0\ngröße;0;1;0\n") == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("contents", "cause"),
+    [
+        (CLEAN + "L1,007,nv\n", "line 5: 007 is both mel and nv"),
+        ("image,MEL,NV\n007,1,1\n", "line 2: marked as mel and nv"),
+        ("image,MEL,NV\n007,1,0\nNA,0,1\ngröße,0.7,0\n", "line 4: column mel holds '0.7'"),
+        ("picture,kind\n007,mel\n", "no header row names an image column"),
+        ("image,kind\n007,mel\n", "no labels"),
+        ("image,dx,dx\n007,mel,nv\n", "two columns are named dx"),
+        ("image,dx\n007,naevus, atypical\n", "line 2: more cells"),
+        ("image,dx\n008,mel\n", "none of its images"),
+    ],
+)
+def test_an_ambiguous_file_is_refused_with_its_cause(folder, contents, cause):
+    with pytest.raises(DataError, match=cause):
+        read(folder, contents)
+
+
+def test_rows_that_are_left_out_are_counted_and_named(folder, caplog):
+    assert read(folder, CLEAN + "L3,gone,nv\nL4,blank,\n") == EXPECTED
+    assert "1 rows have no image and are left out: gone" in caplog.text
+    assert "1 rows have no label and are left out: blank" in caplog.text
+
+
+def test_folders_give_classes_and_parts(tmp_path):
+    write_set(tmp_path / "Train", {"mel": 1, "nv": 1})
+    write_set(tmp_path / "valid", {"MEL": 1})
+    found = [(example.label, example.given_part) for example in read_labelled(tmp_path)]
+    assert found == [("mel", "train"), ("nv", "train"), ("mel", "val")]
+    assert [example.label for example in read_examples(tmp_path / "Train" / "nv")] == [""]
+    with pytest.raises(DataError, match="no labels"):
+        read_labelled(tmp_path / "Train" / "nv")
+
+
+def test_a_resaved_copy_is_recognised_and_an_unreadable_file_named(tmp_path, caplog):
+    write_set(tmp_path, {"nv": 20}, size=160)
+    Image.fromarray(blob("nv", 3, 160)).resize((200, 200)).save(tmp_path / "nv" / "zcopy.jpg", quality=90)
+    (tmp_path / "nv" / "broken.jpg").write_bytes(b"no")
+    images = survey(read_labelled(tmp_path))
+    assert Counter(image.group for image in images).most_common(2) == [("nv/nv_3.png", 2), ("nv/nv_0.png", 1)]
+    assert "broken.jpg" in caplog.text
+    parts = parts_seen(images, {Part.TRAIN: [images[-1].fingerprint.hex()]})
+    assert [i.example.name for i, part in zip(images, parts, strict=True) if part] == ["nv/nv_3.png", "nv/zcopy.jpg"]
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "classes", "melanomas"),
+    [
+        ("HAM10000_metadata.csv", 10015, 7, 1113),
+        ("ISIC_2019_Training_GroundTruth.csv", 25331, 8, 4522),
+        ("ISIC2018_Task3_Validation_GroundTruth.csv", 193, 7, 21),
+    ],
+)
+def test_real_label_files_give_their_published_counts(real_data, name, rows, classes, melanomas):
+    counts = Counter(row.label for row in read_rows(real_data / "label-files" / name))
+    assert (counts.total(), len(counts), counts["mel"]) == (rows, classes, melanomas)

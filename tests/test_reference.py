@@ -1,0 +1,76 @@
+"""The shipped model. Its accuracy is measured by `edge-uq evaluate`, not here."""
+
+import io
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from edge_uq import Method, homes
+from edge_uq.backends.cuda import OneBatchBackend
+from edge_uq.backends.sessions import CPU, open_session
+from edge_uq.folders import find_images
+from edge_uq.images import working_square
+from edge_uq.sampling import Sampler
+
+EXAMPLES = Path(__file__).parents[1] / "examples" / "images"
+
+
+def flagged(reference, images):
+    return np.array([reference.predict(image, method="single").ood for image in images])
+
+
+@pytest.mark.parametrize(("method", "samples"), [("both", 100), ("bsm", 1)])
+def test_export_and_infer_work_as_typed(cli, tmp_path, monkeypatch, method, samples):
+    monkeypatch.chdir(tmp_path)
+    shipped = {path: path.stat().st_mtime for path in homes.shipped("").glob("*/*.*")}
+    assert cli("export", "--method", method).status == 0
+    finished = cli("infer", EXAMPLES, "--T", 100, "--format", "jsonl")
+    results = [json.loads(line) for line in finished.out.splitlines()]
+    assert [(r["method"], r["samples"], r["calibration"]) for r in results] == [(method, samples, "inherited")] * 4
+    assert [path.name for path in homes.MODELS.iterdir()] == [results[0]["model"]]
+    assert shipped == {path: path.stat().st_mtime for path in shipped}
+
+
+@pytest.mark.parametrize("level", [0, 255, "glare"])
+def test_blank_and_glaring_frames_are_finite_and_not_accepted(reference, level):
+    frame = np.full((224, 224, 3), 255 if level == "glare" else level, np.uint8)
+    if level == "glare":
+        frame[:, :40] = 200, 150, 140
+    result = reference.predict(frame, T=4)
+    assert np.isfinite([*result.probabilities.values(), *result.ood_scores.values(), result.confidence]).all()
+    assert result.ood
+    assert result.verdict != "accept"
+
+
+def test_the_gpu_graph_agrees_with_the_opencv_path(reference):
+    bundle, square = reference.bundle, working_square(next(find_images(EXAMPLES)), 224)
+    graph = OneBatchBackend(open_session(bundle.folder / bundle.manifest.networks[0].sampler, CPU))
+    found, expected = (s.draw(square, [Method.BOTH], 8) for s in (Sampler(bundle, "graph", [graph]), reference.sampler))
+    np.testing.assert_allclose(found.samples[Method.BOTH], expected.samples[Method.BOTH], atol=1e-3)
+    assert expected.samples[Method.BOTH].var(axis=0).max() > 1e-4
+
+
+@pytest.mark.parametrize(("folder", "least"), [("photos", 0.98), ("breast-ultrasound", 0.95)])
+def test_other_pictures_are_unfamiliar(reference, real_data, folder, least):
+    assert flagged(reference, find_images(real_data / folder)).mean() >= least
+
+
+def test_full_size_originals_are_familiar(reference, real_data):
+    flags = flagged(reference, (real_data / "full-size").glob("ISIC_002*"))
+    assert len(flags) == 20
+    assert flags.sum() <= 4
+
+
+def test_familiar_images_stay_so_when_resized_and_recompressed(reference, real_data):
+    def resaved(name, side, quality):
+        file = io.BytesIO()
+        with Image.open(real_data / "ham10000" / name) as image:
+            image.resize((side, side)).save(file, "JPEG", quality=quality)
+        return file.getvalue()
+
+    names = list(json.loads((homes.shipped("run") / "run.json").read_text())["split"]["stopping"])[:100]
+    for side, quality in [(224, 70), (180, 85), (500, 75)]:
+        assert flagged(reference, [resaved(name, side, quality) for name in names]).mean() <= 0.1

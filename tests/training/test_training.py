@@ -1,0 +1,111 @@
+import csv
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from edge_uq import BundleError, UsageError
+from edge_uq.datasets import class_numbers, read_labelled
+from edge_uq.images import working_square
+from edge_uq.progress import silent
+from edge_uq.survey import Part
+from edge_uq.training.batches import Squares, epoch_batches
+from edge_uq.training.loop import rate_factor
+from edge_uq.training.networks import build
+from edge_uq.training.pipeline import train, training_labels
+from edge_uq.training.recipes import COMBALIA, FINETUNE, GE
+from edge_uq.training.runs import Run
+from edge_uq.views import plain_view
+
+
+def test_it_learns(run):
+    assert run.record.history[-1].stopping_score > 0.95
+    assert [len(run.record.split[part]) for part in Part] == [448, 42, 70, 140]
+
+
+def test_training_and_the_runtime_see_the_same_thing_in_a_file(run, data, predictor):
+    example = read_labelled(data)[0]
+    squares = Squares.load([example], np.zeros(1, int), 32, silent)
+    np.testing.assert_array_equal(squares.pixels[0], working_square(example.path, 32))
+    with torch.no_grad():
+        expected = run.network()(squares.draw(np.zeros(1, int), plain_view(run.record.recipe.views))).softmax(1)[0]
+    found = predictor.predict(example.path, method="single").probabilities
+    assert list(found.values()) == pytest.approx(expected.tolist(), abs=1e-5)
+
+
+@pytest.mark.parametrize("loss", ["ce", "bsm"])
+def test_a_resumed_run_ends_with_the_same_weights(small_data, tiny_recipe, tmp_path, loss):
+    recipe = tiny_recipe.changed(epochs=3, loss=loss)
+    started = []
+
+    def dying(items, description):
+        started.append(description)
+        if description == "Epoch 3/3" and started.count(description) == 1:
+            raise KeyboardInterrupt
+        return items
+
+    with pytest.raises(KeyboardInterrupt):
+        train(small_data, tmp_path / "cut", recipe, dying)
+    with pytest.raises(BundleError, match="resume"):
+        Run.open(tmp_path / "cut").network()
+    resumed = train(small_data, tmp_path / "cut", recipe, dying)
+    assert started.count("Epoch 1/3") == 1
+    assert resumed.record.weights_sha256 == train(small_data, tmp_path / "whole", recipe).record.weights_sha256
+    other = train(small_data, tmp_path / "other", recipe.changed(seed=1)).record
+    assert other.weights_sha256 != resumed.record.weights_sha256
+    assert other.split == resumed.record.split
+
+
+def test_nothing_is_overwritten(run, data, small_data, tiny_recipe, tmp_path):
+    copy = shutil.copytree(run.folder, tmp_path / "copy")
+    for arguments, cause in [
+        ((data, copy, tiny_recipe.changed(epochs=1)), r"other settings \(epochs\)"),
+        ((small_data, copy, tiny_recipe), "other images"),
+        ((small_data, data, tiny_recipe), "not a run"),
+    ]:
+        with pytest.raises(UsageError, match=cause):
+            train(*arguments)
+    assert train(data, copy, tiny_recipe).record == run.record
+
+
+def test_early_stopping_keeps_the_best_epoch(small_data, tmp_path):
+    recipe = COMBALIA.changed(arch="test_efficientnet", pretrained=False, size=32, epochs=40, patience=2)
+    record = train(small_data, tmp_path / "run", recipe).record
+    ranks = [(epoch.stopping_score, -epoch.stopping_loss) for epoch in record.history]
+    assert record.kept_epoch == ranks.index(max(ranks)) + 1 == len(ranks) - 2
+
+
+def test_a_bsm_run_lists_the_flipped_labels(data, tiny_recipe, tmp_path):
+    recipe = tiny_recipe.changed(loss="bsm", label_noise=0.2, train_fraction=0.5, excluded_classes=["bkl"], epochs=12)
+    record = train(data, tmp_path / "run", recipe).record
+    examples = [example for example in read_labelled(data) if example.name in record.split[Part.TRAIN]]
+    changed = training_labels(examples, record.classes, recipe) != class_numbers(examples, record.classes)
+    flipped = {example.name for example, is_flipped in zip(examples, changed, strict=True) if is_flipped}
+    with (tmp_path / "run" / "doubted-labels.csv").open() as file:
+        doubted = {row["image"] for row in csv.DictReader(file)}
+    assert (record.classes, len(examples), len(flipped)) == (("mel", "nv"), 160, 32)
+    assert len(doubted & flipped) >= 0.85 * len(doubted | flipped)
+
+
+def test_schedules_by_hand():
+    assert [rate_factor(COMBALIA, done) for done in (0, 5, 10, 15)] == pytest.approx([1, 0.5, 1, 0.5])
+    assert [rate_factor(GE, done) for done in (0.9, 1, 2.5)] == pytest.approx([1, 0.95, 0.95**2])
+    assert [rate_factor(FINETUNE.changed(epochs=10), done) for done in (0, 1, 10)] == pytest.approx([0.04, 1, 0])
+
+
+def test_balanced_batches_draw_each_class_equally():
+    labels = np.repeat([0, 1, 2], [270, 25, 5])
+    drawn = np.concatenate(epoch_batches(labels, 32, True, np.random.default_rng(0)))
+    assert np.bincount(labels[drawn]).tolist() == [100, 100, 100]
+
+
+def test_frozen_stages_keep_their_weights_and_statistics(tiny_recipe):
+    network = build(tiny_recipe, 3, pretrained=False)
+    network.freeze(4)
+    before = {name: value.clone() for name, value in network.state_dict().items()}
+    network.train()(255 * torch.rand(4, 32, 32, 3)).sum().backward()
+    torch.optim.SGD(network.parameters(), 0.1).step()
+    changed = {name for name, value in network.state_dict().items() if not torch.equal(value, before[name])}
+    assert {"body.bn2.running_mean", "body.blocks.2.0.conv_exp.weight"} <= changed
+    assert not [name for name in changed if name.startswith(("body.conv_stem", "body.bn1", "body.blocks.1"))]
