@@ -18,7 +18,9 @@ def main() -> None:
     parser.add_argument("--T", type=int, default=16)
     arguments = parser.parse_args()
     old, new = (
-        score(Predictor(bundle), arguments.data, T=arguments.T, split=["stopping", "calibration"])
+        score(
+            Predictor(bundle), arguments.data, T=arguments.T, split=["stopping", "calibration"], with_similarity=False
+        )
         for bundle in (arguments.old, arguments.new)
     )
     if old.known.images != new.known.images:

@@ -59,6 +59,10 @@ def images(data: Path, part: Part, every: int = 1) -> Images:
     return Images(f"{data.name}-{part}-{every}", examples, class_numbers(examples, CLASSES), groups)
 
 
+# Even for a finished run, `train` reads every image to see that nothing has changed.
+_trained = cache(train)
+
+
 @dataclass(frozen=True)
 class Model:
     work: Path
@@ -85,7 +89,7 @@ class Model:
             seed=self.seed,
             views=GE.views.model_copy(update={"probability": self.probability}),
         )
-        return train(self.data, self.folder, recipe)
+        return _trained(self.data, self.folder, recipe)
 
     def features(self, of: Images) -> Floats:
         """(N, D), from the plain view."""

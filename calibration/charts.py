@@ -140,4 +140,5 @@ def _histograms(axes: Axes, sets: dict[str, np.ndarray], name: str, legend: bool
     ]
     axes.set(xlabel=name, ylabel="share of the set")
     if legend:
-        axes.legend(drawn, [f"{title[:32]}, n={len(values)}" for title, values in sets.items()])
+        titles = [f"{title[:32]}, n={len(values)}" for title, values in sets.items()]
+        axes.figure.legend(drawn, titles, loc="outside upper left", ncols=3)

@@ -41,11 +41,11 @@ def fit_scaling(probabilities: Floats, labels: Integers) -> tuple[float, Floats]
     return float(at[0]), at[1:]
 
 
-def held_out_confidence(probabilities: Floats, labels: Integers) -> Floats:
-    """Each image's confidence under a fit to the other four fifths."""
+def held_out_rescaled(probabilities: Floats, labels: Integers) -> Floats:
+    """Each image's probabilities, rescaled by a fit to the other four fifths."""
     fold = np.empty(len(labels), int)
     fold[np.argsort(labels, kind="stable")] = np.arange(len(labels)) % _FOLDS
-    confidence = np.empty(len(labels))
+    rescaled = np.empty(probabilities.shape)
     for held in (fold == number for number in np.unique(fold)):
-        confidence[held] = thresholds.confidence(probabilities[held], *fit_scaling(probabilities[~held], labels[~held]))
-    return confidence
+        rescaled[held] = thresholds.rescale(probabilities[held], *fit_scaling(probabilities[~held], labels[~held]))
+    return rescaled

@@ -9,7 +9,7 @@ import numpy as np
 from edge_uq import measures, thresholds
 from edge_uq.arrays import Flags, Floats, Integers
 from edge_uq.calibration import limits, metrics
-from edge_uq.calibration.confidence import fit_scaling, held_out_confidence
+from edge_uq.calibration.confidence import fit_scaling, held_out_rescaled
 from edge_uq.calibration.parzen import parzen_threshold
 from edge_uq.methods import Method
 from edge_uq.progress import some
@@ -94,10 +94,11 @@ def _fit_procedure(
     spread_limits: dict[str, float],
 ) -> Procedure:
     slope, offsets = fit_scaling(mean, labels)
-    floors = limits.set_floors(mean, labels, critical)
-    confidence = held_out_confidence(mean, labels)
-    right = mean.argmax(axis=1) == labels
-    eligible = ~unfamiliar & ~thresholds.other_critical(mean, thresholds.prediction_sets(mean, floors), critical)
+    predicted, rescaled = mean.argmax(axis=1), held_out_rescaled(mean, labels)
+    floors = limits.set_floors(rescaled, labels, critical)
+    confidence, right = thresholds.confidence(rescaled, predicted), predicted == labels
+    sets = thresholds.prediction_sets(rescaled, predicted, floors)
+    eligible = ~unfamiliar & ~thresholds.other_critical(sets, predicted, critical)
     least = limits.least_confidence(confidence[eligible], right[eligible], max_error)
     accepted = eligible & (confidence >= (np.inf if least is None else least))
     return Procedure(

@@ -78,6 +78,7 @@ def score(
     split: Sequence[str] = ("unseen",),
     ood: Sequence[Path] = (),
     training_data: Path | None = None,
+    with_similarity: bool = True,
     track: Track = silent,
 ) -> Scored:
     """Run the model on the chosen part of `data`. Classes that it does not have become the outside set `unknown`."""
@@ -127,7 +128,7 @@ def score(
         parts = dict(zip(images, parts_seen(images, seen), strict=True))
     similarity = None
     training = [image.example for image in images if parts[image] is Part.TRAIN]
-    if len(training) >= 0.9 * len(seen.get(Part.TRAIN, ())) > 0:
+    if with_similarity and len(training) >= 0.9 * len(seen.get(Part.TRAIN, ())) > 0:
         features = gather(predictor.sampler, training, [], 1, track, "Reading training features").features
         similarity = nearest_similarity(answers.evidence.features, features)
     elif training_data:

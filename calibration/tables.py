@@ -43,7 +43,7 @@ def tables(evaluation: Evaluation) -> dict[str, Table]:
     overall = [[n, str(figures[n]), str(figures[n].n), MEANINGS[n]] for n in OVERALL if n in figures]
     referral = evaluation.by_method[evaluation.method].referral["entropy"]
     made = {
-        "verdicts": Table("Verdicts", ["verdict", "images"], verdicts),
+        "verdicts": Table("Counts", ["verdict", "images"], verdicts),
         "overall": Table("Overall", ["figure", "value [95% interval]", "n", "meaning"], overall),
         "true": _by_class(evaluation, "By true class", ["recall", "wrongly_accepted", "coverage"]),
         "predicted": _by_class(evaluation, "By predicted class", ["precision", "confidence", "confidence_raw"]),

@@ -16,7 +16,6 @@ LABEL_COLUMNS = ("dx", "label", "class", "diagnosis", "target")
 LESION_COLUMNS = ("lesion_id", "lesion")
 # The ISIC 2019 test labels carry these beside their classes.
 _NOT_CLASSES = ("score_weight", "validation_weight")
-_ONE_HOT = re.compile(r"([01])([.,]0*)?|(true|false)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -76,22 +75,28 @@ def _table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
     raise DataError(f"{path}: no header row names an image column; call it one of {', '.join(IMAGE_COLUMNS)}")
 
 
+def _mark(cell: str) -> bool | None:
+    """Whether a cell holds a one or a zero; None for anything else."""
+    try:
+        return {0.0: False, 1.0: True}.get(float(cell.replace(",", ".")))
+    except ValueError:
+        return {"false": False, "true": True}.get(cell.lower())
+
+
 def _one_hot_columns(header: list[str], records: list[dict[str, str]], taken: set[str]) -> list[str]:
-    """All remaining columns, if the file is mostly zeros and ones."""
-    columns = [name for name in header if name not in {*taken, *_NOT_CLASSES} and not name.startswith("#")]
-    cells = [cell for record in records for name in columns if (cell := record.get(name, ""))]
-    binary = sum(bool(_ONE_HOT.fullmatch(cell)) for cell in cells)
-    return columns if len(columns) > 1 and binary > 0.7 * len(cells) else []
+    """The columns of zeros and ones, if they are the greater part: metadata has a few yes-or-no columns too."""
+    others = [name for name in header if name not in {*taken, *_NOT_CLASSES} and not name.startswith("#")]
+    cells = {name: filled for name in others if (filled := [record[name] for record in records if record.get(name)])}
+    columns = [name for name, own in cells.items() if 2 * sum(_mark(cell) is not None for cell in own) >= len(own)]
+    return columns if len(columns) > 1 and 2 * len(columns) >= len(cells) else []
 
 
 def _one_hot_label(record: dict[str, str], classes: list[str], place: str) -> str:
-    marked = []
-    for name in classes:
-        cell = record.get(name) or "0"
-        if not _ONE_HOT.fullmatch(cell):
-            raise DataError(f"{place}: column {name} holds {cell!r}; a one-hot file has only 0 and 1 beside the image")
-        if cell[0] in "1tT":
-            marked.append(name)
+    marks = {name: _mark(record.get(name) or "0") for name in classes}
+    for name, mark in marks.items():
+        if mark is None:
+            raise DataError(f"{place}: column {name} holds {record[name]!r}; a class column holds only 0 and 1")
+    marked = [name for name, mark in marks.items() if mark]
     if len(marked) > 1:
         raise DataError(f"{place}: marked as {' and '.join(marked)}; keep one class")
     return marked[0] if marked else ""

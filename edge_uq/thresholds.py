@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from edge_uq.arrays import Flags, Floats
+from edge_uq.arrays import Flags, Floats, Integers
 from edge_uq.methods import Method
 from edge_uq.records import Record
 
@@ -24,7 +24,7 @@ class Procedure(Record):
     slope: float
     offsets: tuple[float, ...]
     set_floors: tuple[float, ...]
-    """A class is in the prediction set when its probability reaches its floor."""
+    """A class is in the prediction set when its rescaled probability reaches its floor."""
     least_confidence: float | None
     """Needed for `accept`; None where no threshold meets the error limit."""
     ood_limits: dict[str, float]
@@ -63,21 +63,16 @@ def rescale(probabilities: Floats, slope: float, offsets: Floats) -> Floats:
     return weights / weights.sum(axis=-1, keepdims=True)
 
 
-def confidence(probabilities: Floats, slope: float, offsets: Floats) -> Floats:
-    """The calibrated chance that the likeliest class is right. The class is chosen before rescaling, and stays."""
-    label = probabilities.argmax(axis=-1)[..., None]
-    return np.take_along_axis(rescale(probabilities, slope, offsets), label, axis=-1)[..., 0]
+def confidence(rescaled: Floats, label: Integers) -> Floats:
+    """The calibrated chance that `label` is right. It is chosen before rescaling, and need not be likeliest after."""
+    return np.take_along_axis(rescaled, label[..., None], axis=-1)[..., 0]
 
 
-def prediction_sets(probabilities: Floats, floors: Floats) -> Flags:
+def prediction_sets(rescaled: Floats, label: Integers, floors: Floats) -> Flags:
     """(..., classes): the class-conditional conformal set, with the predicted class always in it."""
-    return (probabilities >= floors) | _is_label(probabilities)
+    return (rescaled >= floors) | (np.arange(len(floors)) == label[..., None])
 
 
-def other_critical(probabilities: Floats, sets: Flags, critical: Flags) -> Flags:
+def other_critical(sets: Flags, label: Integers, critical: Flags) -> Flags:
     """Whether the set holds a critical class other than the predicted one."""
-    return np.asarray((sets & critical & ~_is_label(probabilities)).any(axis=-1))
-
-
-def _is_label(probabilities: Floats) -> Flags:
-    return np.arange(probabilities.shape[-1]) == probabilities.argmax(axis=-1)[..., None]
+    return np.asarray((sets & critical & (np.arange(len(critical)) != label[..., None])).any(axis=-1))

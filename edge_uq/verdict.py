@@ -75,12 +75,16 @@ class Judge:
 
     def _calibrated(self, result: Result, mean: Floats, unfamiliar: list[Reason], calibration: Calibration) -> Result:
         procedure, status = procedure_for(calibration, result.method, result.samples)
-        confidence = float(thresholds.confidence(mean, procedure.slope, np.array(procedure.offsets)))
-        in_set = thresholds.prediction_sets(mean, np.array(procedure.set_floors))
+        label, rescaled = (
+            np.array(mean.argmax()),
+            thresholds.rescale(mean, procedure.slope, np.array(procedure.offsets)),
+        )
+        confidence = float(thresholds.confidence(rescaled, label))
+        in_set = thresholds.prediction_sets(rescaled, label, np.array(procedure.set_floors))
         reasons = [Reason.NEW_CAMERA] * calibration.new_camera + unfamiliar
         if procedure.least_confidence is None or not confidence >= procedure.least_confidence:
             reasons.append(Reason.UNCERTAIN)
-        if thresholds.other_critical(mean, in_set, np.isin(self.classes, calibration.policy.critical)):
+        if thresholds.other_critical(in_set, label, np.isin(self.classes, calibration.policy.critical)):
             reasons.append(Reason.CRITICAL_POSSIBLE)
         return replace(
             result,

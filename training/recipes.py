@@ -57,12 +57,11 @@ FINETUNE = Recipe(
     views=_ANY_WAY_UP.model_copy(
         update={"scale": (0.45, 0.9), "brightness": 0.15, "contrast": 0.15, "saturation": 0.15, "hue": 0.02}
     ),
-    label_smoothing=0.02,
     optimiser="adamw",
     learning_rate=1e-3,
     weight_decay=0.05,
     schedule="one-cycle",
-    epochs=20,
+    epochs=12,
     frozen_stride=4,
     rebalance=True,
 )

@@ -35,7 +35,8 @@ def test_calls_of_a_rare_class_get_their_true_precision_as_confidence():
     called = probabilities.argmax(axis=1) == 1
     precision = (labels[called] == 1).mean()
     assert probabilities[called, 1].mean() > precision + 0.2
-    assert thresholds.confidence(probabilities[called], *scaling).mean() == pytest.approx(precision, abs=0.03)
+    confidence = thresholds.confidence(thresholds.rescale(probabilities, *scaling), probabilities.argmax(axis=1))
+    assert confidence[called].mean() == pytest.approx(precision, abs=0.03)
 
 
 def test_an_upper_limit_by_hand():
@@ -45,7 +46,7 @@ def test_an_upper_limit_by_hand():
 def test_conformal_sets_cover_every_class():
     floors = limits.set_floors(*balanced_model(5000, 0), np.array([False, True, False]))
     probabilities, labels = balanced_model(20000, 1)
-    sets = thresholds.prediction_sets(probabilities, floors)
+    sets = thresholds.prediction_sets(probabilities, probabilities.argmax(axis=1), floors)
     assert [sets[labels == label, label].mean() for label in range(3)] == pytest.approx([0.95] * 3, abs=0.02)
 
 
@@ -73,7 +74,8 @@ def test_the_error_limit_holds_on_new_images():
     held = HeldOut({Method.SINGLE: probabilities[:, None]}, labels, {"image": np.zeros(2000)})
     (fitted,) = fit_calibration(held, ["a", "b", "c"], Policy(critical=(), max_error=0.05)).procedures[Method.SINGLE]
     probabilities, labels = balanced_model(50000, 1)
-    accepted = thresholds.confidence(probabilities, fitted.slope, np.array(fitted.offsets)) >= fitted.least_confidence
+    rescaled = thresholds.rescale(probabilities, fitted.slope, np.array(fitted.offsets))
+    accepted = thresholds.confidence(rescaled, probabilities.argmax(axis=1)) >= fitted.least_confidence
     assert 0.03 < (probabilities.argmax(axis=1) != labels)[accepted].mean() < 0.05
 
 

@@ -46,7 +46,7 @@ def test_a_label_file_reads_the_same_however_it_was_saved(folder, spelling):
 
 def test_one_hot_labels_take_their_lesions_from_the_file_beside_them(folder):
     (folder / "metadata.csv").write_text("image,age,lesion_id\n007,50,L1\nNA,,L2\ngröße,5,L2\n", encoding="utf-8")
-    assert read(folder, "image;MEL;NV;UNK\n007;1,0;0,0;0,0\nNA;0,0;1,0;0,0\ngröße;0;1;0\n") == EXPECTED
+    assert read(folder, "image;MEL;NV;note\n007;1,0;0,0;seen\nNA;0E-01;1.0;\ngröße;FALSE;TRUE;new\n") == EXPECTED
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ SURE = [0.02, 0.01, 0.97]
         (judged(SURE), ()),
         (judged([0.15, 0.01, 0.84]), ()),
         (judged([0.01, 0.98, 0.01]), ()),
-        (judged([0.01, 0.06, 0.93]), ("critical-class-possible",)),
+        (judged([0.01, 0.19, 0.80]), ("critical-class-possible",)),
         (judged([0.29, 0.01, 0.70]), ("uncertain",)),
         (judged(SURE, features=(0, 1)), ("unfamiliar-lesion",)),
         (judged(SURE, statistics=(3, 0)), ("unfamiliar-image",)),
