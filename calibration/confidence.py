@@ -15,23 +15,25 @@ def fit_scaling(probabilities: Floats, labels: Integers) -> tuple[float, Floats]
 
     The offsets undo balanced training, which makes a rare class's calls far less often right than they look.
     """
-    count, classes = probabilities.shape
+    classes = probabilities.shape[1]
     logs = np.log(np.maximum(probabilities, thresholds.LEAST_PROBABILITY))
-    design = np.concatenate([logs[..., None], np.broadcast_to(np.eye(classes), (count, classes, classes))], axis=2)
-    observed = design[np.arange(count), labels].sum(axis=0)
+    own = np.eye(classes)[labels]
     unchanged = np.r_[1.0, np.zeros(classes)]
     stiffness = np.r_[_SLOPE_DEVIATION, np.full(classes, _OFFSET_DEVIATION)] ** -2.0
 
     def loss(at: Floats) -> float:
-        return np.logaddexp.reduce(design @ at, axis=1).sum() - observed @ at + stiffness @ (at - unchanged) ** 2 / 2
+        logits = at[0] * logs + at[1:]
+        return np.logaddexp.reduce(logits, axis=1).sum() - (own * logits).sum() + stiffness @ (at - unchanged) ** 2 / 2
 
     # The loss is convex, and an export fits some 1,800 of these: Newton's method needs about six steps for each.
     at, current = unchanged, loss(unchanged)
     for _ in range(50):
-        weighted = thresholds.rescale(probabilities, at[0], at[1:])[..., None] * design
-        means = weighted.sum(axis=1)
-        gradient = means.sum(axis=0) - observed + stiffness * (at - unchanged)
-        hessian = np.tensordot(weighted, design, ((0, 1), (0, 1))) - means.T @ means + np.diag(stiffness)
+        rescaled = thresholds.rescale(probabilities, at[0], at[1:])
+        centred = logs - (rescaled * logs).sum(axis=1, keepdims=True)
+        gradient = np.r_[((rescaled - own) * logs).sum(), (rescaled - own).sum(axis=0)] + stiffness * (at - unchanged)
+        hessian = np.diag(stiffness + np.r_[(rescaled * centred**2).sum(), rescaled.sum(axis=0)])
+        hessian[0, 1:] = hessian[1:, 0] = (rescaled * centred).sum(axis=0)
+        hessian[1:, 1:] -= rescaled.T @ rescaled
         step = np.linalg.solve(hessian, gradient)
         if gradient @ step < 1e-8:
             break

@@ -1,5 +1,6 @@
 """Labelled sets: a folder per class, or a label CSV beside its images."""
 
+import filecmp
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -11,7 +12,7 @@ import numpy as np
 from edge_uq.arrays import Integers
 from edge_uq.errors import DataError, UsageError
 from edge_uq.folders import IMAGE_SUFFIXES, find_images, visible_entries
-from edge_uq.label_files import LABEL_COLUMNS, Row, read_rows
+from edge_uq.label_files import LABEL_COLUMNS, NoImageColumnError, read_rows
 from edge_uq.progress import some
 
 log = logging.getLogger(__name__)
@@ -42,14 +43,8 @@ def read_examples(data: Path) -> list[Example]:
     """The images of a set, by name: all labelled or, for a plain folder of images, none."""
     if not data.exists():
         raise UsageError(f"{data}: no such file or folder")
-    if data.is_file():
-        examples = _from_label_file(data, read_rows(data))
-    elif found := _only_label_file(data):
-        examples = _from_label_file(*found)
-    else:
-        examples = _from_folders(data)
-    if not examples:
-        raise DataError(f"{data}: no images found")
+    label_file = data if data.is_file() else _only_label_file(data)
+    examples = _from_label_file(label_file) if label_file else _from_folders(data)
     return sorted(examples, key=lambda example: example.name)
 
 
@@ -73,13 +68,20 @@ def _tables(folder: Path) -> list[Path]:
     return [entry for entry in visible_entries(folder) if entry.suffix.lower() in (".csv", ".tsv")]
 
 
-def _only_label_file(folder: Path) -> tuple[Path, list[Row]] | None:
-    tables = {path: read_rows(path) for path in _tables(folder)}
-    labelled = [(path, rows) for path, rows in tables.items() if any(row.label for row in rows)]
+def _only_label_file(folder: Path) -> Path | None:
+    labelled, unclear = [], []
+    for path in _tables(folder):
+        try:
+            rows = read_rows(path)
+        except NoImageColumnError:
+            rows = []
+        if any(row.label for row in rows):
+            labelled.append(path)
+        elif not any(row.lesion for row in rows):
+            # It may have been meant as labels: if nothing else is, its own error will say what it lacks.
+            unclear.append(path)
     if len(labelled) > 1:
-        raise DataError(f"{folder}: several label files ({some(path.name for path, _ in labelled)}); name one")
-    # A table with neither labels nor lesions was probably meant as labels: let its own error say what is missing.
-    unclear = [(path, rows) for path, rows in tables.items() if not any(row.lesion for row in rows)]
+        raise DataError(f"{folder}: several label files ({some(path.name for path in labelled)}); name one")
     return next(iter(labelled + unclear), None)
 
 
@@ -96,12 +98,15 @@ def _lesions_beside(folder: Path, label_file: Path | None = None) -> dict[str, s
         if path != label_file:
             try:
                 lesions |= {_key(row.image): row.lesion for row in read_rows(path) if row.lesion}
+            except NoImageColumnError:
+                continue
             except DataError as error:
-                log.info("not used for lesion ids: %s", error)
+                log.warning("not used for lesion ids: %s", error)
     return lesions
 
 
-def _from_label_file(path: Path, rows: list[Row]) -> list[Example]:
+def _from_label_file(path: Path) -> list[Example]:
+    rows = read_rows(path)
     if not any(row.label for row in rows):
         raise DataError(f"{path}: no labels; use one-hot columns, or a column called one of {', '.join(LABEL_COLUMNS)}")
     root = path.parent
@@ -117,7 +122,8 @@ def _from_label_file(path: Path, rows: list[Row]) -> list[Example]:
         matches = files.get(_key(row.image), [])
         if len(matches) > 1:
             matches = [file for file in matches if file.as_posix().endswith(row.image)] or matches
-        if len(matches) > 1:
+        # Some downloads of HAM10000 hold every image twice.
+        if not all(filecmp.cmp(matches[0], other, shallow=False) for other in matches[1:]):
             raise DataError(f"{path}, line {row.line}: {row.image} could be {some(matches)}; give its path")
         if not matches:
             missing.append(row.image or f"line {row.line}")

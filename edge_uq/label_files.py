@@ -18,6 +18,10 @@ LESION_COLUMNS = ("lesion_id", "lesion")
 _NOT_CLASSES = ("score_weight", "validation_weight")
 
 
+class NoImageColumnError(DataError):
+    """The table may have nothing to do with the images."""
+
+
 @dataclass(frozen=True)
 class Row:
     line: int
@@ -72,7 +76,7 @@ def _table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
                 if any(row[len(header) :]):
                     raise DataError(f"{path}, line {line}: more cells than the header has; quote any {separator!r}")
             return [name or f"#{index}" for index, name in enumerate(header)], body
-    raise DataError(f"{path}: no header row names an image column; call it one of {', '.join(IMAGE_COLUMNS)}")
+    raise NoImageColumnError(f"{path}: no header row names an image column; call it one of {', '.join(IMAGE_COLUMNS)}")
 
 
 def _mark(cell: str) -> bool | None:

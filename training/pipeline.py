@@ -34,6 +34,8 @@ def train(data: Path, out: Path, recipe: Recipe = FINETUNE, track: Track = silen
     classes = tuple(sorted({image.example.label for image in images}))
     if len(classes) < 2:
         raise DataError(f"{data}: only one class ({classes[0]}); training needs at least two")
+    if not any(image.example.lesion for image in images):
+        log.info("no lesion ids: every picture counts as a lesion of its own")
     parts = split(images, recipe.split_seed)
     parts[Part.TRAIN] = _fraction(parts[Part.TRAIN], recipe)
     described = [(image.example.name, image.fingerprint, image.example.label, image.group) for image in images]

@@ -67,6 +67,16 @@ def test_an_ambiguous_file_is_refused_with_its_cause(folder, contents, cause):
         read(folder, contents)
 
 
+def test_other_tables_and_identical_copies_do_no_harm_but_a_namesake_is_refused(folder):
+    (folder / "pixels.csv").write_text("a,b\n1,2\n")
+    (folder / "more").mkdir()
+    (folder / "more" / "007.jpg").touch()
+    assert read(folder, CLEAN) == EXPECTED
+    (folder / "more" / "007.jpg").write_text("another picture")
+    with pytest.raises(DataError, match="007 could be"):
+        read(folder, CLEAN)
+
+
 def test_rows_that_are_left_out_are_counted_and_named(folder, caplog):
     assert read(folder, CLEAN + "L3,gone,nv\nL4,blank,\n") == EXPECTED
     assert "1 rows have no image and are left out: gone" in caplog.text
