@@ -1,14 +1,41 @@
 """Two bundles on their stopping and calibration images, so that choosing between them leaves the test part unseen."""
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import paired
 from markdown_tables import table
 
-from edge_uq import Method, Predictor
+from edge_uq import Method, Predictor, Verdict
+from edge_uq.arrays import Integers
+from edge_uq.calibration import metrics
 from edge_uq.calibration.intervals import Bootstrap
-from edge_uq.calibration.scoring import score
+from edge_uq.calibration.scoring import Scored, score
+
+LOWER_IS_BETTER = ("ECE", "raw ECE", "raw NLL", "melanomas accepted under another label")
+
+
+def statistics(scored: Scored) -> dict[str, Callable[[Integers], float]]:
+    labels, results = scored.labels, scored.known.results
+    mean, single = (scored.known.evidence.samples[method].mean(axis=1) for method in (Method.BOTH, Method.SINGLE))
+    right, melanoma = mean.argmax(axis=1) == labels, labels == scored.predictor.classes.index("mel")
+    confidence, entropy = np.array([(result.confidence, result.entropy) for result in results]).T
+    accepted = np.array([result.verdict is Verdict.ACCEPT for result in results])
+    return {
+        "balanced accuracy": lambda i: metrics.balanced_accuracy(right[i], labels[i]),
+        "balanced accuracy, single pass": lambda i: paired.METRICS["balanced accuracy"](single[i], labels[i]),
+        "accuracy": lambda i: metrics.mean(right[i]),
+        "ROC-AUC": lambda i: metrics.roc_auc(mean[i], labels[i]),
+        "ECE": lambda i: metrics.ece(confidence[i], right[i]),
+        "accepted": lambda i: metrics.mean(accepted[i]),
+        "right among accepted": lambda i: metrics.mean(right[i][accepted[i]]),
+        "melanomas accepted under another label": lambda i: metrics.mean((accepted & ~right)[i][melanoma[i]]),
+        "raw ECE": lambda i: metrics.ece(mean[i].max(axis=1), right[i]),
+        "raw NLL": lambda i: metrics.nll(mean[i], labels[i]),
+        "AUROC of entropy for errors": lambda i: metrics.auroc(entropy[i], ~right[i]),
+    }
 
 
 def main() -> None:
@@ -18,25 +45,18 @@ def main() -> None:
     parser.add_argument("--T", type=int, default=16)
     arguments = parser.parse_args()
     old, new = (
-        score(
-            Predictor(bundle), arguments.data, T=arguments.T, split=["stopping", "calibration"], with_similarity=False
-        )
-        for bundle in (arguments.old, arguments.new)
+        score(Predictor(path), arguments.data, T=arguments.T, split=["stopping", "calibration"], with_similarity=False)
+        for path in (arguments.old, arguments.new)
     )
     if old.known.images != new.known.images:
         raise SystemExit("the two models were not trained on the same split")
-    boot, labels = Bootstrap([image.group for image in old.known.images]), old.labels
-    for method, title in ((Method.BOTH, f"both, T={arguments.T}"), (Method.SINGLE, "single")):
-        first, second = (scored.known.evidence.samples[method].mean(axis=1) for scored in (old, new))
-        rows = [
-            [
-                name,
-                *(paired.figure(boot, name, p, labels) for p in (first, second)),
-                paired.difference(boot, name, second, first, labels),
-            ]
-            for name in paired.METRICS
-        ]
-        print(table([f"{title}, n={len(labels)}", old.predictor.name, new.predictor.name, "difference"], rows))
+    boot = Bootstrap([image.group for image in old.known.images])
+    rows = []
+    for (name, before), after in zip(statistics(old).items(), statistics(new).values(), strict=True):
+        change = boot.bounds(lambda i, before=before, after=after: after(i) - before(i))
+        rows.append([name, boot.estimate(before), boot.estimate(after), paired.judged(change, name in LOWER_IS_BETTER)])
+    title = f"both, T={arguments.T}, n={len(old.labels)}"
+    print(table([title, old.predictor.name, new.predictor.name, "difference"], rows))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,6 @@ from edge_uq.calibration.intervals import Bootstrap
 Metric = Callable[[Floats, Integers], float]
 
 METRICS: dict[str, Metric] = {
-    "accuracy": lambda p, labels: metrics.mean(p.argmax(axis=1) == labels),
     "balanced accuracy": lambda p, labels: metrics.balanced_accuracy(p.argmax(axis=1) == labels, labels),
     "ROC-AUC": metrics.roc_auc,
     "ECE": lambda p, labels: metrics.ece(p.max(axis=1), p.argmax(axis=1) == labels),

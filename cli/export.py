@@ -47,7 +47,7 @@ def export(
     from edge_uq.export.pipeline import default_out, export_runs
     from edge_uq.training.runs import Run
 
-    opened = [Run.open(folder) for folder in runs or [homes.default_run()]]
+    opened = [Run.open(folder) for folder in runs or [homes.default_run(method)]]
     out = out or default_out(opened, method)
     bundle = export_runs(
         opened,

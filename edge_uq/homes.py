@@ -6,6 +6,7 @@ from pathlib import Path
 from edge_uq.errors import UsageError
 from edge_uq.folders import visible_entries
 from edge_uq.manifest import MANIFEST_FILE
+from edge_uq.methods import Method
 
 MODELS = Path("models")
 
@@ -23,8 +24,8 @@ def default_bundle() -> Path:
     return _only(MANIFEST_FILE, "bundles", "name one with --model") or shipped("bundle")
 
 
-def default_run() -> Path:
-    return _only("run.json", "runs", "name one") or shipped("run")
+def default_run(method: Method) -> Path:
+    return _only("run.json", "runs", "name one") or shipped("bsm-run" if method is Method.BSM else "run")
 
 
 def _only(marker: str, kind: str, mend: str) -> Path | None:

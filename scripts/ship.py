@@ -18,7 +18,7 @@ def main() -> None:
     parser.add_argument("bundle", type=Path, nargs="?")
     arguments = parser.parse_args()
     record = Run.open(arguments.run).record
-    with staged_folder(REFERENCE / "run") as draft:
+    with staged_folder(REFERENCE / ("bsm-run" if record.recipe.loss == "bsm" else "run")) as draft:
         record.model_copy(update={"data": None, "name": "reference"}).write(draft)
         for name in (WEIGHTS_FILE, BEQUEST_FILE):
             shutil.copyfile(arguments.run / name, draft / name)

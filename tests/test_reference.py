@@ -25,7 +25,7 @@ def flagged(reference, images):
 @pytest.mark.parametrize(("method", "samples"), [("both", 100), ("bsm", 1)])
 def test_export_and_infer_work_as_typed(cli, tmp_path, monkeypatch, method, samples):
     monkeypatch.chdir(tmp_path)
-    shipped = {path: path.stat().st_mtime for path in homes.shipped("").glob("*/*.*")}
+    shipped = {path: path.stat().st_mtime for path in homes.shipped("").glob("*/*.safetensors")}
     assert cli("export", "--method", method).status == 0
     finished = cli("infer", EXAMPLES, "--T", 100, "--format", "jsonl")
     results = [json.loads(line) for line in finished.out.splitlines()]

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from edge_uq import BundleError, Predictor, UsageError, homes, storage
+from edge_uq import BundleError, Method, Predictor, UsageError, homes, storage
 from edge_uq.bundle import Bundle, check_replaceable
 
 
@@ -73,7 +73,7 @@ def test_the_default_is_the_shipped_model_or_the_users_only_one(tmp_path, monkey
     add(".half-written.partial")
     assert homes.default_bundle() == homes.shipped("bundle")
     add("mine")
-    assert (homes.default_bundle(), homes.default_run()) == (homes.MODELS / "mine", homes.shipped("run"))
+    assert (homes.default_bundle(), homes.default_run(Method.BOTH)) == (homes.MODELS / "mine", homes.shipped("run"))
     add("other")
     with pytest.raises(UsageError, match="models/mine, models/other"):
         homes.default_bundle()
