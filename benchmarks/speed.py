@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -70,26 +70,28 @@ def peer_timers(python: Path, squares: np.ndarray, cores: int) -> Iterator[dict[
                 print(name, round_number, file=peers.stdin, flush=True)
                 return float(peers.stdout.readline())
 
-            yield {name: partial(ask, name) for name in peers.stdout.readline().split()}
+            if not (names := peers.stdout.readline().split()):
+                raise SystemExit("the peers did not start; install benchmarks/peers.txt in their environment")
+            yield {name: partial(ask, name) for name in names}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("peers", type=Path, help="the python of an environment with peers.txt installed")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("peers", type=Path, nargs="?", help="the python of an environment with peers.txt installed")
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     predictor, cores = Predictor.reference("cpu"), usable_cores()
     # Another image each round, or Baal's cache would answer from the round before.
     picture = drawn_picture(predictor.bundle.manifest.size)
     squares = np.stack([np.roll(picture, shift, axis=1) for shift in range(arguments.rounds + 1)])
-    with peer_timers(arguments.peers, squares, cores) as peers:
+    with peer_timers(arguments.peers, squares, cores) if arguments.peers else nullcontext({}) as peers:
         timers = our_timers(predictor, squares, cores) | peers
         # Round 0 warms up, and the rest take turns so that all see the same state of the machine.
         _, *rounds = [{name: timed(number) for name, timed in timers.items()} for number in range(len(squares))]
     times = {name: np.array([one[name] for one in rounds]) for name in timers}
     for kind in ("own-loop-eager", "own-loop-frozen"):
-        chunks = [times.pop(name) for name in list(times) if name.startswith(f"{kind}-")]
-        times[kind] = min(chunks, key=statistics.median)
+        if chunks := [times.pop(name) for name in list(times) if name.startswith(f"{kind}-")]:
+            times[kind] = min(chunks, key=statistics.median)
 
     def summary(values: np.ndarray) -> str:
         return f"{np.median(values):.2f} ({values.min():.2f} to {values.max():.2f})"
@@ -97,7 +99,10 @@ def main() -> None:
     print(f"Median (least to most) of {len(rounds)} rounds on {cores} cores.\n")
     print(table(["work", "ms"], [[name, summary(1000 * values)] for name, values in times.items()]))
     print(
-        table(["ratio", "measured", "target"], [[f"{a} / {b}", summary(times[a] / times[b]), t] for a, b, t in RATIOS])
+        table(
+            ["ratio", "measured", "target"],
+            [[f"{a} / {b}", summary(times[a] / times[b]), t] for a, b, t in RATIOS if a in times],
+        )
     )
 
 
