@@ -49,8 +49,10 @@ def test_the_gpu_graph_agrees_with_the_opencv_path(reference):
     bundle, square = reference.bundle, working_square(next(find_images(EXAMPLES)), 224)
     graph = OneBatchBackend(open_session(bundle.folder / bundle.manifest.networks[0].sampler, CPU))
     found, expected = (s.draw(square, [Method.BOTH], 8) for s in (Sampler(bundle, "graph", [graph]), reference.sampler))
-    np.testing.assert_allclose(found.samples[Method.BOTH], expected.samples[Method.BOTH], atol=1e-3)
-    assert expected.samples[Method.BOTH].var(axis=0).max() > 1e-4
+    # Logarithms, because the probabilities are saturated.
+    found, expected = np.log(found.samples[Method.BOTH]), np.log(expected.samples[Method.BOTH])
+    np.testing.assert_allclose(found, expected, atol=5e-3)
+    assert expected.std(axis=0).max() > 0.1
 
 
 @pytest.mark.parametrize(("folder", "least"), [("photos", 0.98), ("breast-ultrasound", 0.95)])
