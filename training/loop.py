@@ -142,7 +142,7 @@ class Trainer:
         partners = torch.as_tensor(rng.permutation(len(chosen)), device=self.device)
         share = float(rng.beta(recipe.mixup_alpha, recipe.mixup_alpha)) if recipe.loss in ("mixup", "bsm") else 1.0
         logits = self._forward(losses.mix(views, partners, share), training=True)
-        loss = losses.bsm_loss(logits, targets, partners, share, recipe.label_smoothing)
+        loss = losses.bsm_loss(logits, targets, partners, share)
         self.optimiser.zero_grad()
         loss.backward()
         self.optimiser.step()

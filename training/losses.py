@@ -19,9 +19,9 @@ def mix(batch: Tensor, partners: Tensor, share: float) -> Tensor:
     return batch if share == 1 else torch.lerp(batch[partners], batch, share)
 
 
-def bsm_loss(logits: Tensor, targets: Tensor, partners: Tensor, share: float, smoothing: float = 0) -> Tensor:
+def bsm_loss(logits: Tensor, targets: Tensor, partners: Tensor, share: float) -> Tensor:
     """The mean of Ge et al.'s eq. 3, where `logits` (h) are for the mixed images.
 
     With one-hot `targets` this is mixup, with `share` 1 it is bootstrapping, and with both, cross-entropy.
     """
-    return functional.cross_entropy(logits, mix(targets, partners, share), label_smoothing=smoothing)
+    return functional.cross_entropy(logits, mix(targets, partners, share))

@@ -19,7 +19,6 @@ class Recipe(Record):
 
     loss: Literal["ce", "mixup", "bootstrap", "bsm"] = "ce"
     mixup_alpha: float = 0.3
-    label_smoothing: float = 0
     optimiser: Literal["adam", "adamw"]
     learning_rate: float
     weight_decay: float = 0
