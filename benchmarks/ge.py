@@ -200,7 +200,7 @@ class Study:
                     axes.scatter(1 - similarity[chosen], uncertainty[chosen], 12, marker=marker, label=label)
                 axes.set(title=f"{method}: {title}", xlabel="cosine distance", ylabel="entropy", ylim=(-0.03, 0.73))
                 means[method].append(test.boot.mean(uncertainty, np.ones(len(right), bool)))
-        all_axes[0].legend()
+        figure.legend(*all_axes[0].get_legend_handles_labels(), loc="outside upper left", ncols=2)
         figure.savefig(self.figures / "ge-figure4.png", dpi=100)
         header = ["Figure 4, mean entropy", *(f"{title}, n={len(test.labels)}" for title, test in sets.items())]
         print(table(header, [[method, *found] for method, found in means.items()]))
