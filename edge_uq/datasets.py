@@ -12,7 +12,7 @@ import numpy as np
 from edge_uq.arrays import Integers
 from edge_uq.errors import DataError, UsageError
 from edge_uq.folders import IMAGE_SUFFIXES, find_images, visible_entries
-from edge_uq.label_files import LABEL_COLUMNS, NoImageColumnError, read_rows
+from edge_uq.label_files import LABEL_COLUMNS, NoImageColumnError, Row, read_rows
 from edge_uq.progress import some
 
 log = logging.getLogger(__name__)
@@ -43,8 +43,8 @@ def read_examples(data: Path) -> list[Example]:
     """The images of a set, by name: all labelled or, for a plain folder of images, none."""
     if not data.exists():
         raise UsageError(f"{data}: no such file or folder")
-    label_file = data if data.is_file() else _only_label_file(data)
-    examples = _from_label_file(label_file) if label_file else _from_folders(data)
+    label_file = (data, read_rows(data)) if data.is_file() else _only_label_file(data)
+    examples = _from_label_file(*label_file) if label_file else _from_folders(data)
     return sorted(examples, key=lambda example: example.name)
 
 
@@ -68,7 +68,7 @@ def _tables(folder: Path) -> list[Path]:
     return [entry for entry in visible_entries(folder) if entry.suffix.lower() in (".csv", ".tsv")]
 
 
-def _only_label_file(folder: Path) -> Path | None:
+def _only_label_file(folder: Path) -> tuple[Path, list[Row]] | None:
     labelled, unclear = [], []
     for path in _tables(folder):
         try:
@@ -76,13 +76,15 @@ def _only_label_file(folder: Path) -> Path | None:
         except NoImageColumnError:
             rows = []
         if any(row.label for row in rows):
-            labelled.append(path)
+            labelled.append((path, rows))
         elif not any(row.lesion for row in rows):
             # It may have been meant as labels: if nothing else is, its own error will say what it lacks.
             unclear.append(path)
     if len(labelled) > 1:
-        raise DataError(f"{folder}: several label files ({some(path.name for path in labelled)}); name one")
-    return next(iter(labelled + unclear), None)
+        raise DataError(f"{folder}: several label files ({some(path.name for path, _ in labelled)}); name one")
+    if labelled:
+        return labelled[0]
+    return (unclear[0], read_rows(unclear[0])) if unclear else None
 
 
 def _key(name: str) -> str:
@@ -105,8 +107,7 @@ def _lesions_beside(folder: Path, label_file: Path | None = None) -> dict[str, s
     return lesions
 
 
-def _from_label_file(path: Path) -> list[Example]:
-    rows = read_rows(path)
+def _from_label_file(path: Path, rows: list[Row]) -> list[Example]:
     if not any(row.label for row in rows):
         raise DataError(f"{path}: no labels; use one-hot columns, or a column called one of {', '.join(LABEL_COLUMNS)}")
     root = path.parent

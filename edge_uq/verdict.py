@@ -75,10 +75,8 @@ class Judge:
 
     def _calibrated(self, result: Result, mean: Floats, unfamiliar: list[Reason], calibration: Calibration) -> Result:
         procedure, status = procedure_for(calibration, result.method, result.samples)
-        label, rescaled = (
-            np.array(mean.argmax()),
-            thresholds.rescale(mean, procedure.slope, np.array(procedure.offsets)),
-        )
+        label = np.array(mean.argmax())
+        rescaled = thresholds.rescale(mean, procedure.slope, np.array(procedure.offsets))
         confidence = float(thresholds.confidence(rescaled, label))
         in_set = thresholds.prediction_sets(rescaled, label, np.array(procedure.set_floors))
         reasons = [Reason.NEW_CAMERA] * calibration.new_camera + unfamiliar
