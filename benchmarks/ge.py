@@ -15,7 +15,7 @@ from markdown_tables import table
 from edge_uq.arrays import Floats
 from edge_uq.calibration import charts, evaluation, metrics
 from edge_uq.measures import entropy
-from edge_uq.survey import Part
+from edge_uq.parts import Part
 from edge_uq.training.noise import doubt_weights, noise_posterior
 
 NAMES = ("ROC-AUC", "ECE", "Brier", "NLL")

@@ -13,9 +13,10 @@ from edge_uq.calibration.intervals import Bootstrap
 from edge_uq.datasets import Example, class_numbers, read_labelled
 from edge_uq.export.tracing import MaskedNetwork
 from edge_uq.masks import draw_masks
+from edge_uq.parts import Part
 from edge_uq.progress import silent
 from edge_uq.storage import staged_file
-from edge_uq.survey import Part, survey
+from edge_uq.survey import survey
 from edge_uq.training.batches import Squares
 from edge_uq.training.pipeline import train, training_labels
 from edge_uq.training.recipes import GE

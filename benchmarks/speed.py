@@ -15,9 +15,9 @@ import numpy as np
 from markdown_tables import table
 
 from edge_uq import Predictor, homes
-from edge_uq.backends.cpu import usable_cores
 from edge_uq.backends.sessions import CPU, open_session
 from edge_uq.golden import drawn_picture
+from edge_uq.workers import usable_cores
 
 T = 100
 Timer = Callable[[int], float]

@@ -85,9 +85,10 @@ def right_and_wrong(scored: Scored) -> Figure:
 def unfamiliarity(scored: Scored) -> Figure:
     first = scored.known.results[0]
     calibration = scored.predictor.judge.calibration
-    limits = deciding = scored.predictor.judge.ood_limits(scored.method, first.samples)
+    count = None if scored.rule else first.samples
+    limits = deciding = scored.predictor.judge.ood_limits(scored.method, count)
     if calibration and scored.method.procedure in calibration.procedures:
-        limits = deciding | procedure_for(calibration, scored.method, first.samples)[0].ood_limits
+        limits = deciding | procedure_for(calibration, scored.method, count)[0].ood_limits
     names = sorted(first.ood_scores, key=lambda name: name not in deciding)
     sets = {scored.data + " (scored)": scored.known} | scored.outside
     figure, all_axes = panels(len(names), 2.6)

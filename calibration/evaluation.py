@@ -11,9 +11,9 @@ from edge_uq.calibration import metrics
 from edge_uq.calibration.intervals import RESAMPLES, Bootstrap, Estimate
 from edge_uq.calibration.scoring import Answers, Scored
 from edge_uq.methods import Method
+from edge_uq.parts import Part
 from edge_uq.records import Record
 from edge_uq.result import CalibrationStatus, Reason, Verdict
-from edge_uq.survey import Part
 from edge_uq.thresholds import Bin
 
 Figures = dict[str, Estimate]
@@ -43,6 +43,8 @@ class Evaluation(Record):
     backend: str
     method: Method
     samples: int
+    """For each image; with adaptive sampling, at most."""
+    adaptive: bool
     calibration: CalibrationStatus
     data: str
     split: str
@@ -67,7 +69,7 @@ def evaluate(scored: Scored, resamples: int = RESAMPLES) -> Evaluation:
     predictor, labels, results = scored.predictor, scored.labels, scored.known.results
     boot = Bootstrap([image.group for image in scored.known.images], resamples)
     samples = scored.known.evidence.samples[scored.method].astype(np.float64)
-    mean, count = samples.mean(axis=1), samples.shape[1]
+    mean, count = scored.summary(scored.known, scored.method).mean, samples.shape[1]
     right = mean.argmax(axis=1) == labels
     confidence = np.array([result.confidence for result in results])
     by_method = {method: _method_figures(scored, method, boot, resamples) for method in scored.known.evidence.samples}
@@ -86,6 +88,7 @@ def evaluate(scored: Scored, resamples: int = RESAMPLES) -> Evaluation:
         backend=predictor.backend,
         method=scored.method,
         samples=count,
+        adaptive=bool(scored.rule),
         calibration=results[0].calibration,
         data=scored.data,
         split=scored.split,
@@ -152,11 +155,11 @@ def _point(bounds: Floats, referred: float, total: int, limit: float | None = No
 
 
 def _method_figures(scored: Scored, method: Method, boot: Bootstrap, resamples: int) -> MethodFigures:
-    samples = scored.known.evidence.samples[method].astype(np.float64)
-    mean, scores = samples.mean(axis=1), measures.paper_scores(samples)
+    known = scored.summary(scored.known, method)
+    mean, scores = known.mean, known.scores
     figures = raw_figures(boot, mean, scored.labels)
     for name, answers in scored.outside.items():
-        theirs = measures.paper_scores(answers.evidence.samples[method].astype(np.float64))
+        theirs = scored.summary(answers, method).scores
         figures |= _aurocs(name, scored.known, scores, answers, theirs, resamples)
     right = mean.argmax(axis=1) == scored.labels
     referral = {name: referral_by_share(boot, values, right, scored.labels) for name, values in scores.items()}
@@ -172,6 +175,7 @@ def _verdict_figures(scored: Scored, boot: Bootstrap, confidence: Floats, predic
         "accepted": boot.share(accepted),
         "accepted_accuracy": boot.share(right, accepted),
         "ood": boot.share(np.array([result.ood for result in results])),
+        "samples": boot.mean(np.array([result.samples for result in results], float), np.ones(len(results), bool)),
     }
     raw = np.array([result.probabilities[result.label] for result in results])
     for number, name in enumerate(scored.predictor.classes):

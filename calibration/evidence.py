@@ -13,7 +13,10 @@ from edge_uq.errors import BackendError
 from edge_uq.images import working_square
 from edge_uq.methods import Method
 from edge_uq.progress import Track
-from edge_uq.sampling import Sampler
+from edge_uq.result import Result
+from edge_uq.sampling import Drawn, Sampler
+from edge_uq.stopping import StoppingRule
+from edge_uq.verdict import Judge
 
 _FILTERS = (Image.Resampling.BOX, Image.Resampling.BILINEAR, Image.Resampling.BICUBIC, Image.Resampling.LANCZOS)
 
@@ -29,6 +32,16 @@ class Evidence:
     brightest: Floats
     """(N,): each working square's highest level."""
 
+    def results(self, judge: Judge, method: Method, rule: StoppingRule | None) -> list[Result]:
+        """What a predictor would have answered: from all the samples, or from as many as the rule takes."""
+        samples = self.samples[method]
+        counts = rule.counts(samples) if rule else [samples.shape[1]] * len(samples)
+        rows = zip(samples, counts, self.features, self.statistics, self.brightest, strict=True)
+        return [
+            judge.result(method, own[:count], features, statistics, brightest, bool(rule))
+            for own, count, features, statistics, brightest in rows
+        ]
+
 
 def gather(
     sampler: Sampler,
@@ -43,12 +56,19 @@ def gather(
 ) -> Evidence:
     """With `resaved`, each image is first resized and compressed again, as happens between camera and archive."""
     rng = np.random.default_rng(0)
-    drawn, brightest = [], []
-    for example in track(examples, description):
+    together = sampler.images_at_once(max(methods, key=lambda m: m.varies_views, default=Method.SINGLE), samples)
+    drawn: list[Drawn] = []
+    brightest, waiting = [], []
+    for number, example in enumerate(track(examples, description), 1):
         square = working_square(example.path, sampler.manifest.size)
         brightest.append(square.max())
+        waiting.append(_resave(square, rng) if resaved else square)
+        if len(waiting) == together or number == len(examples):
+            drawn += sampler.draw_many(np.stack(waiting), methods, range(samples), seed)
+            waiting.clear()
+    for example, one in zip(examples, drawn, strict=True):
         try:
-            drawn.append(sampler.draw(_resave(square, rng) if resaved else square, methods, samples, seed))
+            one.check_finite(sampler.backend)
         except BackendError as error:
             raise BackendError(f"{example.path}: {error}") from error
     return Evidence(

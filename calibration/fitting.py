@@ -1,18 +1,20 @@
 """From held-out samples to a calibration for each method and T."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from edge_uq import measures, thresholds
+from edge_uq import thresholds
 from edge_uq.arrays import Flags, Floats, Integers
 from edge_uq.calibration import limits, metrics
 from edge_uq.calibration.confidence import fit_scaling, held_out_rescaled
 from edge_uq.calibration.parzen import parzen_threshold
+from edge_uq.calibration.summaries import Summary, summarise
 from edge_uq.methods import Method
 from edge_uq.progress import some
+from edge_uq.stopping import StoppingRule
 from edge_uq.thresholds import Calibration, Policy, Procedure
 
 log = logging.getLogger(__name__)
@@ -43,22 +45,30 @@ def fit_calibration(held: HeldOut, classes: Sequence[str], policy: Policy, field
     distance_limits = ood_limits(held.distances)
     far = np.any([held.distances[name] > limit for name, limit in distance_limits.items()], axis=0)
     critical = np.isin(classes, policy.critical)
-    procedures = {}
-    for method in held.samples:
-        fitted = []
-        for samples, spread_limits in nested_limits(method, held.samples, field):
-            unfamiliar = far
-            if field and field.measure in spread_limits:
-                unfamiliar = far | (measures.paper_scores(samples)[field.measure] > spread_limits[field.measure])
-            mean = samples.mean(axis=1)
-            fitted.append(_fit_procedure(mean, held.labels, unfamiliar, critical, policy.max_error, spread_limits))
-        procedures[method] = tuple(fitted)
+
+    def fit(method: Method, taken: int | StoppingRule) -> Procedure:
+        summary = summarise(held.samples[method], taken)
+        spread = spread_limits(summary, method, taken, field)
+        unfamiliar = far
+        if field and field.measure in spread:
+            unfamiliar = far | (summary.scores[field.measure] > spread[field.measure])
+        return _fit_procedure(summary.mean, held.labels, unfamiliar, critical, policy.max_error, spread)
+
+    # Dropout's samples share one backbone pass, so stopping early would save nothing.
+    viewed = {method: samples.shape[1] for method, samples in held.samples.items() if method.varies_views}
+    networks = held.samples[Method.SINGLE].shape[1] if Method.SINGLE in held.samples else 1
+    rule = StoppingRule.up_to(min(viewed.values()), networks) if viewed else None
     calibration = Calibration(
         policy=policy,
         class_counts=tuple(np.bincount(held.labels, minlength=len(classes)).tolist()),
         distance_limits=distance_limits,
         ood_measure=field.measure if field else None,
-        procedures=procedures,
+        procedures={
+            method: tuple(fit(method, count) for count in nested_counts(method, samples))
+            for method, samples in held.samples.items()
+        },
+        stopping=rule,
+        adaptive={method: fit(method, rule) for method in viewed if rule},
     )
     _say_what_limits_it(calibration, classes)
     return calibration
@@ -68,21 +78,22 @@ def ood_limits(scores: dict[str, Floats]) -> dict[str, float]:
     return {name: limits.upper_limit(values, FALSE_ALARMS[name]) for name, values in scores.items()}
 
 
-def nested_limits(
-    method: Method, samples: dict[Method, Floats], field: Field | None
-) -> Iterator[tuple[Floats, dict[str, float]]]:
-    """The first 1, 2, 3... samples of a method, each time with the limits of the paper's measures."""
-    own = samples[method].astype(np.float64)
-    for count in range(1, own.shape[1] + 1) if method.is_sampled else [own.shape[1]]:
-        scores = measures.paper_scores(own[:, :count])
-        found = ood_limits(scores)
-        if field:
-            in_field = measures.paper_scores(field.samples[method][:, :count].astype(np.float64))
-            crossings = {name: parzen_threshold(scores[name], in_field[name]) for name in scores}
-            found |= {name: crossing for name, crossing in crossings.items() if crossing is not None}
-            if count == own.shape[1] > 1 and crossings[field.measure] is None:
-                log.warning("%s: the densities of %s do not cross; its 5%% limit stays", method, field.measure)
-        yield own[:, :count], found
+def nested_counts(method: Method, samples: Floats) -> range:
+    """Samples nest, so one pass at the largest T calibrates every smaller one."""
+    return range(1 if method.is_sampled else samples.shape[1], samples.shape[1] + 1)
+
+
+def spread_limits(summary: Summary, method: Method, taken: int | StoppingRule, field: Field | None) -> dict[str, float]:
+    """The limits of the paper's measures."""
+    scores = summary.scores
+    found = ood_limits(scores)
+    if field:
+        in_field = summarise(field.samples[method], taken).scores
+        crossings = {name: parzen_threshold(scores[name], in_field[name]) for name in scores}
+        found |= {name: crossing for name, crossing in crossings.items() if crossing is not None}
+        if taken == field.samples[method].shape[1] > 1 and crossings[field.measure] is None:
+            log.warning("%s: the densities of %s do not cross; its 5%% limit stays", method, field.measure)
+    return found
 
 
 def _fit_procedure(
@@ -91,7 +102,7 @@ def _fit_procedure(
     unfamiliar: Flags,
     critical: Flags,
     max_error: float,
-    spread_limits: dict[str, float],
+    spread: dict[str, float],
 ) -> Procedure:
     slope, offsets = fit_scaling(mean, labels)
     predicted, rescaled = mean.argmax(axis=1), held_out_rescaled(mean, labels)
@@ -106,7 +117,7 @@ def _fit_procedure(
         offsets=tuple(offsets.tolist()),
         set_floors=tuple(floors.tolist()),
         least_confidence=least,
-        ood_limits=spread_limits,
+        ood_limits=spread,
         bins=metrics.reliability(confidence, right),
         ece=metrics.ece(confidence, right),
         accepted=int(accepted.sum()),

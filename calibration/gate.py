@@ -10,7 +10,7 @@ from edge_uq.errors import UsageError
 
 OVERALL = (
     *("accepted", "accepted_accuracy", "ood", "balanced_accuracy", "accuracy", "roc_auc"),
-    *("ece", "ece_raw", "nll", "brier", "similarity_spearman"),
+    *("ece", "ece_raw", "nll", "brier", "samples", "similarity_spearman"),
 )
 PER_CLASS = ("recall", "wrongly_accepted", "coverage", "precision", "confidence", "confidence_raw")
 OOD_SCORES = ("lesion", "image", "entropy", "variance", "bhattacharyya")

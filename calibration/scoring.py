@@ -12,14 +12,17 @@ import numpy as np
 from edge_uq.arrays import Floats, Integers
 from edge_uq.calibration.evidence import Evidence, gather
 from edge_uq.calibration.metrics import nearest_similarity
+from edge_uq.calibration.summaries import Summary, summarise
 from edge_uq.datasets import class_numbers, read_labelled, read_unlabelled
 from edge_uq.errors import DataError, UsageError
 from edge_uq.methods import Method
+from edge_uq.parts import Part
 from edge_uq.predictor import Predictor
 from edge_uq.progress import Track, silent, some
 from edge_uq.result import Result
+from edge_uq.stopping import StoppingRule
 from edge_uq.storage import staged_file
-from edge_uq.survey import Part, Surveyed, parts_seen, survey
+from edge_uq.survey import Surveyed, parts_seen, survey
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +49,8 @@ class Scored:
 
     predictor: Predictor
     method: Method
+    rule: StoppingRule | None
+    """Where sampling was adaptive. The evidence still holds the most samples that the rule takes."""
     data: str
     split: str
     known: Answers
@@ -55,6 +60,9 @@ class Scored:
     overlap: dict[Part, int]
     """How many of the scored images the model met, by part."""
     notes: list[str]
+
+    def summary(self, answers: Answers, method: Method) -> Summary:
+        return summarise(answers.evidence.samples[method], self.rule if method.varies_views else None)
 
     def write_samples(self, path: Path) -> None:
         """An .npz file of `classes`, `labels`, and for `known` and each `outside/SET` its names, samples and scores."""
@@ -82,7 +90,8 @@ def score(
     track: Track = silent,
 ) -> Scored:
     """Run the model on the chosen part of `data`. Classes that it does not have become the outside set `unknown`."""
-    chosen_method, samples = predictor.settings(T, method, seed)
+    settings = predictor.settings(T, method, seed)
+    chosen_method, samples = settings.method, settings.samples
     if unknown := sorted(set(split) - set(SPLITS)):
         raise UsageError(f"--split {some(unknown)}: choose from {', '.join(SPLITS)}")
     examples = read_labelled(data)
@@ -117,10 +126,7 @@ def score(
         evidence = gather(
             predictor.sampler, [i.example for i in images], methods, samples, track, description, seed=seed
         )
-        rows = zip(
-            evidence.samples[chosen_method], evidence.features, evidence.statistics, evidence.brightest, strict=True
-        )
-        return Answers(images, evidence, [predictor.judge.result(chosen_method, *row) for row in rows])
+        return Answers(images, evidence, evidence.results(predictor.judge, chosen_method, settings.rule))
 
     answers = answer(known, "Scoring")
     if training_data:
@@ -136,6 +142,7 @@ def score(
     return Scored(
         predictor,
         chosen_method,
+        settings.rule,
         data.resolve().name,
         "+".join(split),
         answers,

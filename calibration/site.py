@@ -1,8 +1,8 @@
 """Calibrating a bundle again on a site's own images."""
 
 import logging
-import shutil
 from collections.abc import Sequence
+from itertools import repeat
 from pathlib import Path
 
 import numpy as np
@@ -11,16 +11,19 @@ from edge_uq.arrays import Floats
 from edge_uq.bundle import Bundle, check_replaceable
 from edge_uq.calibration.evidence import gather
 from edge_uq.calibration.familiarity import Familiar
-from edge_uq.calibration.fitting import Field, HeldOut, fit_calibration, nested_limits, ood_limits
+from edge_uq.calibration.fitting import Field, HeldOut, fit_calibration, nested_counts, ood_limits, spread_limits
 from edge_uq.calibration.policy import make_policy
+from edge_uq.calibration.summaries import summarise
 from edge_uq.datasets import class_numbers, read_examples, read_unlabelled
 from edge_uq.engines import open_sampler
 from edge_uq.errors import DataError, UsageError
 from edge_uq.methods import DEFAULT_T, Method, check_samples
+from edge_uq.parts import Part, Seen
 from edge_uq.progress import Track, silent, some
+from edge_uq.stopping import StoppingRule
 from edge_uq.storage import staged_folder
-from edge_uq.survey import Part, Seen, Surveyed, parts_seen, survey
-from edge_uq.thresholds import DEFAULT_MAX_ERROR, Calibration, Policy
+from edge_uq.survey import Surveyed, parts_seen, survey
+from edge_uq.thresholds import DEFAULT_MAX_ERROR, Calibration, Policy, Procedure
 
 log = logging.getLogger(__name__)
 
@@ -90,13 +93,9 @@ def calibrate(
         )
 
     with staged_folder(out) as draft:
-        outdated = {name for files in bundle.manifest.calibrations.values() for _, name in files}
-        for name in bundle.manifest.files.keys() - outdated:
-            shutil.copyfile(model / name, draft / name)
-        manifest = bundle.manifest.model_copy(update={"name": out.resolve().name, "calibrations": {}})
-        Bundle(draft, manifest).with_calibration(sampler.backend, calibration, familiar.fit(lesion=kept_lesion)).seal(
-            seen
-        )
+        calibration = calibration.model_copy(update={"build": sampler.build})
+        copy = bundle.copy_to(draft, out.resolve().name)
+        copy.with_calibration(sampler.backend, calibration, familiar.fit(lesion=kept_lesion)).seal(seen)
     return Bundle.open(out)
 
 
@@ -146,15 +145,23 @@ def _usable(images: list[Surveyed], bundle: Bundle, labelled: bool, data: Path) 
 def _with_new_limits(
     old: Calibration, samples: dict[Method, Floats], scores: dict[str, Floats], field: Field | None
 ) -> Calibration:
-    procedures = {
-        method: tuple(
-            procedure.model_copy(update={"ood_limits": found})
-            for procedure, (_, found) in zip(fitted, nested_limits(method, samples, field), strict=True)
-        )
-        for method, fitted in old.procedures.items()
+    def refitted(procedure: Procedure, method: Method, taken: int | StoppingRule) -> Procedure:
+        found = spread_limits(summarise(samples[method], taken), method, taken, field)
+        return procedure.model_copy(update={"ood_limits": found})
+
+    changes = {
+        "procedures": {
+            method: tuple(map(refitted, fitted, repeat(method), nested_counts(method, samples[method])))
+            for method, fitted in old.procedures.items()
+        },
+        "adaptive": {
+            method: refitted(one, method, old.stopping) for method, one in old.adaptive.items() if old.stopping
+        },
+        "distance_limits": ood_limits(scores),
+        "ood_measure": field.measure if field else None,
+        "new_camera": True,
     }
-    changes = {"distance_limits": ood_limits(scores), "ood_measure": field.measure if field else None}
-    return old.model_copy(update=changes | {"procedures": procedures, "new_camera": True})
+    return old.model_copy(update=changes)
 
 
 def _calibrated_on(seen: Seen, prints: list[str]) -> Seen:

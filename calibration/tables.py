@@ -24,6 +24,7 @@ MEANINGS = {
     "ece_raw": "calibration error of the raw probability",
     "nll": "negative log-likelihood, raw",
     "brier": "Brier score, raw",
+    "samples": "mean number of samples",
     "similarity_spearman": "entropy against similarity to training",
 }
 
@@ -31,7 +32,8 @@ MEANINGS = {
 def headline(evaluation: Evaluation) -> str:
     return (
         f"{evaluation.model} on {evaluation.data} ({evaluation.split}): {evaluation.images} images, "
-        f"method {evaluation.method}, T={evaluation.samples}, back end {evaluation.backend}, "
+        f"method {evaluation.method}, {'adaptive T<=' if evaluation.adaptive else 'T='}{evaluation.samples}, "
+        f"back end {evaluation.backend}, "
         f"calibration {evaluation.calibration}"
     )
 

@@ -26,7 +26,7 @@ class JsonLines:
         return ""
 
     def row(self, result: Result) -> str:
-        return json.dumps(asdict(result)) + "\n"
+        return json.dumps(vars(result)) + "\n"
 
     def failure(self, path: str, error: str) -> str:
         return json.dumps({"path": path, "error": error}) + "\n"
@@ -35,15 +35,21 @@ class JsonLines:
 class Table:
     def __init__(self, files: Sequence[str], classes: Sequence[str]) -> None:
         path, label = (max(len(printable(name)) for name in ("label", *names)) for names in (files, classes))
-        self._widths = (path, label, len("confidence"), len("entropy"), len("ood"), len("verdict"), 0)
+        self._widths = (path, label, len("confidence"), len("entropy"), len("samples"), len("ood"), len("verdict"), 0)
 
     def header(self) -> str:
-        return self._line("path", "label", "confidence", "entropy", "ood", "verdict", "reasons")
+        return self._line("path", "label", "confidence", "entropy", "samples", "ood", "verdict", "reasons")
 
     def row(self, result: Result) -> str:
         # Rounding must not turn near-certainty into certainty.
         confidence = f"{min(result.confidence, 0.999):.3f}"
-        cells = (confidence, f"{result.entropy:.3f}", "yes" if result.ood else "no", result.verdict)
+        cells = (
+            confidence,
+            f"{result.entropy:.3f}",
+            str(result.samples),
+            "yes" if result.ood else "no",
+            result.verdict,
+        )
         return self._line(result.path or "", result.label, *cells, ", ".join(result.reasons))
 
     def failure(self, path: str, error: str) -> str:

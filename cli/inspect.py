@@ -43,13 +43,15 @@ def inspect(
     for network in manifest.networks:
         made = ", ".join(f"{name} {network.provenance[name]}" for name in ("run", "arch", "recipe", "loss"))
         rows.append(("network", f"{made}, dropout {', '.join(f'{mask.rate:g}' for mask in network.masks) or 'none'}"))
+        rows += [("in INT8", str(network.provenance["int8"]))] if "int8" in network.provenance else []
+    rows += [("against FP32", f"with {method}, {found}") for method, found in manifest.agreement.items()]
     print(columns(rows))
     if not manifest.calibrations:
         print("\nNot calibrated: every image is referred.")
     for backend in manifest.calibrations:
         calibration, _ = opened.calibration(backend)
         assert calibration is not None
-        print(f"\nCalibration on {backend}: {_origin(calibration)}")
+        print(f"\nCalibration on {printable(calibration.build or backend)}: {_origin(calibration)}")
         print(_overview(calibration, samples))
         if (shown := method or manifest.methods[0]).procedure in calibration.procedures:
             print(_details(calibration, shown, samples, manifest.classes))
@@ -60,6 +62,8 @@ def summary(bundle: Bundle) -> str:
     manifest = bundle.manifest
     calibration, _ = bundle.calibration(next(iter(manifest.calibrations), ""))
     start = f"{manifest.name} serves {', '.join(manifest.methods)}"
+    if manifest.agreement:
+        start += f"; in {manifest.precision} against FP32, {next(iter(manifest.agreement.values()))}"
     if calibration is None:
         return f"{start}; not calibrated"
     return f"{start}; calibration {_origin(calibration)}; critical: {', '.join(calibration.policy.critical) or 'none'}"
@@ -83,12 +87,13 @@ def _overview(calibration: Calibration, samples: int) -> str:
         ("OOD thresholds", limits + (f", and {calibration.ood_measure}" if calibration.ood_measure else "")),
     ]
     table = [("method", "T", "ECE", "accepts from", "accepted", "wrong", "OOD thresholds of the measures")]
-    for method in calibration.procedures:
-        procedure, _ = procedure_for(calibration, method, samples)
+    fixed = [(method, _shown_samples(calibration, method, samples)) for method in calibration.procedures]
+    for method, count in [*fixed, *((method, None) for method in calibration.adaptive)]:
+        procedure, _ = procedure_for(calibration, method, count)
         table.append(
             (
                 method,
-                str(_shown_samples(calibration, method, samples)),
+                str(count or "adaptive"),
                 f"{procedure.ece:.3f}",
                 "never" if procedure.least_confidence is None else f"{procedure.least_confidence:.3f}",
                 str(procedure.accepted),

@@ -3,24 +3,25 @@
 import io
 import os
 import sys
-from importlib import metadata
 from typing import Annotated
 
 import typer
 
-from edge_uq.cli import calibrate, console, evaluate, export, infer, inspect, train
+from edge_uq.cli import benchmark, calibrate, console, evaluate, export, infer, inspect, train
 from edge_uq.errors import EdgeUQError, MissingExtraError, UsageError
 
 _EXTRAS = dict.fromkeys(("torch", "torchvision", "timm", "onnx", "onnx_ir", "onnxscript"), "train")
 _EXTRAS |= dict.fromkeys(("scipy", "sklearn", "matplotlib", "jinja2"), "calibrate")
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (train.train, export.export, calibrate.calibrate, infer.infer, evaluate.evaluate, inspect.inspect):
-    app.command()(command)
+for module in (train, export, calibrate, infer, evaluate, inspect, benchmark):
+    app.command()(getattr(module, module.__name__.rpartition(".")[2]))
 
 
 def _show_version(wanted: bool) -> None:
     if wanted:
+        from importlib import metadata
+
         print(f"edge-uq {metadata.version('edge-uq')}")
         raise typer.Exit
 

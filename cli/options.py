@@ -16,7 +16,9 @@ Model = Annotated[
     Path | None,
     typer.Option(metavar="BUNDLE", help="Default: your one bundle under ./models, or else the shipped one."),
 ]
-Samples = Annotated[int | None, typer.Option("--T", "-T", metavar="N", help="Samples for each image. Default: 100.")]
+Samples = Annotated[
+    int | None, typer.Option("--T", "-T", metavar="N", help="Samples for each image. Default: adaptive.")
+]
 LargestT = Annotated[int, typer.Option("--T", "-T", metavar="N", help="Calibrate every T up to this one.")]
 RunMethod = Annotated[Method | None, typer.Option(case_sensitive=False, help="Default: the bundle's own.")]
 Seed = Annotated[int, typer.Option(metavar="N", help="Chooses the views and masks.")]

@@ -7,7 +7,10 @@ from numpy.typing import NDArray
 
 Square: TypeAlias = NDArray[np.uint8]
 """The working square: (size, size, 3), sRGB."""
+Squares: TypeAlias = NDArray[np.uint8]
+"""(N, size, size, 3)"""
 
 Floats: TypeAlias = NDArray[np.floating[Any]]
 Integers: TypeAlias = NDArray[np.integer[Any]]
 Flags: TypeAlias = NDArray[np.bool_]
+Tensors: TypeAlias = dict[str, NDArray[Any]]

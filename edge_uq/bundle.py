@@ -1,20 +1,20 @@
 """A bundle: the folder that is copied to the device."""
 
 import json
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import safetensors.numpy
-from numpy.typing import NDArray
 
+from edge_uq.arrays import Tensors
 from edge_uq.distances import Distances
 from edge_uq.errors import BundleError, UsageError
 from edge_uq.folders import visible_entries
 from edge_uq.manifest import MANIFEST_FILE, SEEN_FILE, CalibrationFiles, Manifest, read_manifest, write_manifest
+from edge_uq.parts import Part, Seen
 from edge_uq.progress import some
 from edge_uq.storage import sha256
-from edge_uq.survey import Part, Seen
 from edge_uq.thresholds import Calibration
 
 
@@ -39,20 +39,20 @@ class Bundle:
                 raise BundleError(f"{folder / name}: damaged, its checksum does not match; copy the bundle again")
         return cls(folder, manifest)
 
-    def tensors(self, name: str) -> dict[str, NDArray[Any]]:
+    def tensors(self, name: str) -> Tensors:
         return read_tensors(self.folder / name)
 
     def seen(self) -> Seen:
         return {Part(part): known for part, known in json.loads((self.folder / SEEN_FILE).read_bytes()).items()}
 
-    def calibration(self, backend: str) -> tuple[Calibration, Distances] | tuple[None, None]:
-        """The calibration measured on this back end or else, marked as inherited, on the one that has one."""
+    def calibration(self, backend: str, build: str | None = None) -> tuple[Calibration, Distances] | tuple[None, None]:
+        """The calibration measured on this back end and build or else, marked as inherited, the one that there is."""
         calibrations = self.manifest.calibrations
         files = calibrations.get(backend) or next(iter(calibrations.values()), None)
         if files is None:
             return None, None
         calibration = Calibration.model_validate_json((self.folder / files.thresholds).read_bytes())
-        if backend not in calibrations:
+        if backend not in calibrations or (build and build != calibration.build):
             calibration = calibration.model_copy(update={"inherited": True})
         return calibration, Distances.from_tensors(self.tensors(files.distances))
 
@@ -65,6 +65,13 @@ class Bundle:
         calibrations = self.manifest.calibrations | {backend: files}
         return Bundle(self.folder, self.manifest.model_copy(update={"calibrations": calibrations}))
 
+    def copy_to(self, draft: Path, name: str) -> "Bundle":
+        """Begin a bundle in an empty folder, with this one's graphs and no calibration."""
+        outdated = {file for files in self.manifest.calibrations.values() for _, file in files}
+        for file in self.manifest.files.keys() - outdated:
+            shutil.copyfile(self.folder / file, draft / file)
+        return Bundle(draft, self.manifest.model_copy(update={"name": name, "calibrations": {}}))
+
     def seal(self, seen: Seen) -> None:
         """Finish a bundle that is being built: record what it has met, and every file's checksum."""
         (self.folder / SEEN_FILE).write_text(json.dumps(seen), encoding="utf-8")
@@ -72,11 +79,11 @@ class Bundle:
         write_manifest(self.folder, self.manifest.model_copy(update={"files": files}))
 
 
-def read_tensors(path: Path) -> dict[str, NDArray[Any]]:
+def read_tensors(path: Path) -> Tensors:
     return safetensors.numpy.load(path.read_bytes())
 
 
-def write_tensors(path: Path, tensors: dict[str, NDArray[Any]]) -> None:
+def write_tensors(path: Path, tensors: Tensors) -> None:
     # safetensors stores an array's memory as it lies, whatever its strides.
     path.write_bytes(safetensors.numpy.save({name: array.copy(order="C") for name, array in tensors.items()}))
 

@@ -22,8 +22,8 @@ class Mahalanobis:
 
     def __call__(self, points: Floats) -> Floats:
         """The distance from each of (..., D) points to its nearest centre."""
-        # Not BLAS: its threads would go on spinning, on the cores that the next image needs.
-        whitened = np.einsum("ij,...j->...i", self.whitening, (points - self.origin).astype(np.float32))
+        # Not a matrix product: its threads would go on spinning, on the cores that the next image needs.
+        whitened = np.vecdot(self.whitening, (points - self.origin).astype(np.float32)[..., None, :])
         return np.linalg.norm(whitened[..., None, :] - self.centres, axis=-1).min(axis=-1)
 
     def tensors(self, name: str) -> dict[str, Floats]:

@@ -27,6 +27,10 @@ class BackendError(EdgeUQError):
     """A back end is not available, fails its self-test, or gives numbers that are not finite."""
 
 
+class DeviceMemoryError(BackendError):
+    """The GPU has too little free memory for a batch."""
+
+
 class TrainingError(EdgeUQError):
     """A network cannot be built or trained."""
 

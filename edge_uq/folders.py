@@ -1,8 +1,10 @@
 """Finding the images under a folder."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+from edge_uq.errors import UsageError
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +23,16 @@ def visible_entries(folder: Path) -> list[Path]:
 def find_images(folder: Path) -> Iterator[Path]:
     """Every image at any depth, in order of name. Links are followed, each folder once."""
     yield from _walk(folder, set())
+
+
+def image_files(paths: Iterable[Path]) -> list[Path]:
+    """Each file as it is, and each folder's images."""
+    files = []
+    for path in paths:
+        if not (found := list(find_images(path)) if path.is_dir() else [path]):
+            raise UsageError(f"{path}: no images in this folder")
+        files += found
+    return files
 
 
 def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:

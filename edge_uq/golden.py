@@ -1,17 +1,15 @@
 """Golden outputs: what the graphs gave for a drawn test picture when they were exported."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
-from edge_uq.arrays import Square
+from edge_uq.arrays import Floats, Square, Tensors
 from edge_uq.methods import Method
 from edge_uq.sampling import Sampler
 
-Golden = dict[str, NDArray[Any]]
+Golden = Tensors
 
-TOLERANCE = 0.01
+_TOLERANCE = 0.01
+_ROUNDING_ROOM = 3
 _SAMPLES = 2
 
 
@@ -34,12 +32,22 @@ def record(sampler: Sampler, square: Square) -> Golden:
     }
 
 
-def deviation(sampler: Sampler, golden: Golden) -> float:
-    """How far the sampler is from the golden outputs: in log probability, or as a share of the largest feature."""
+def excess(sampler: Sampler, golden: Golden) -> float:
+    """How far the sampler is from the golden outputs, as a multiple of what is allowed."""
+    return float((_gaps(sampler, golden) / golden.get("limits", _TOLERANCE)).max())
+
+
+def limits_for(rounding: Sampler, exact: Golden) -> Golden:
+    """What a lower precision adds to its golden outputs. Each engine rounds otherwise, by about as much as this one."""
+    return {"limits": np.maximum(_ROUNDING_ROOM * _gaps(rounding, exact), _TOLERANCE)}
+
+
+def _gaps(sampler: Sampler, golden: Golden) -> Floats:
+    """In log probability, and as a share of the largest feature and of the largest statistic."""
     found = record(sampler, golden["square"])
     if any(found[name].shape != golden[name].shape for name in found):
-        return np.inf
+        return np.full(3, np.inf)
     # Logarithms, because a saturated softmax hides any change in the logits.
     gaps = [np.abs(np.log(found["probabilities"] + 1e-9) - np.log(golden["probabilities"] + 1e-9)).max()]
     gaps += [np.abs(found[n] - golden[n]).max() / (np.abs(golden[n]).max() + 1e-9) for n in ("features", "statistics")]
-    return float(max(gaps))
+    return np.array(gaps, np.float64)

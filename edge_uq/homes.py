@@ -15,6 +15,10 @@ def shipped(name: str) -> Path:
     return Path(str(resources.files("edge_uq.reference"))) / name
 
 
+def shipped_run(bsm: bool) -> Path:
+    return shipped("bsm-run" if bsm else "run")
+
+
 def is_shipped(folder: Path) -> bool:
     """Whether a folder is part of the installed reference model, or of a clone's."""
     return folder.resolve().parent in (shipped("").resolve(), (MODELS / "reference").resolve())
@@ -25,7 +29,7 @@ def default_bundle() -> Path:
 
 
 def default_run(method: Method) -> Path:
-    return _only("run.json", "runs", "name one") or shipped("bsm-run" if method is Method.BSM else "run")
+    return _only("run.json", "runs", "name one") or shipped_run(method is Method.BSM)
 
 
 def _only(marker: str, kind: str, mend: str) -> Path | None:

@@ -2,6 +2,7 @@
 
 import io
 import os
+import threading
 import warnings
 from pathlib import Path
 from typing import BinaryIO, Literal, TypeAlias
@@ -19,6 +20,8 @@ Channels: TypeAlias = Literal["rgb", "bgr"]
 
 MAX_PIXELS = 128_000_000
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP")
+# The filters of `warnings` belong to the whole process.
+_WARNINGS_TURN = threading.Lock()
 
 
 def working_square(source: ImageSource, size: int, channels: Channels = "rgb") -> Square:
@@ -53,7 +56,7 @@ def _decode(file: BinaryIO, size: int) -> Image.Image:
         return dicom.decode(file, MAX_PIXELS)
     too_large = ImageError(f"larger than {MAX_PIXELS // 10**6} megapixels; shrink it")
     try:
-        with warnings.catch_warnings():
+        with _WARNINGS_TURN, warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
             image: Image.Image = Image.open(file, formats=_FORMATS)
     except Image.DecompressionBombError as error:

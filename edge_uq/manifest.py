@@ -3,16 +3,17 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Final, Literal
 
 from pydantic import Field, StringConstraints, model_validator
 
 from edge_uq.errors import BundleError
 from edge_uq.masks import MaskSpec
 from edge_uq.methods import Method
-from edge_uq.records import Record, read_versioned
+from edge_uq.records import Record, Word, read_versioned
 from edge_uq.views import ViewRanges
 
+BUNDLE_VERSION: Final = 2
 MANIFEST_FILE = "manifest.json"
 SOBOL_FILE = "sobol.safetensors"
 GOLDEN_FILE = "golden.safetensors"
@@ -20,6 +21,12 @@ SEEN_FILE = "seen.json"
 
 # A plain name, so that no entry can lead out of the folder.
 FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")]
+
+
+class Precision(Word):
+    FP32 = "fp32"
+    FP16 = "fp16"
+    INT8 = "int8"
 
 
 class Network(Record):
@@ -33,7 +40,36 @@ class Network(Record):
     """Both, behind the making of the views: the graph for a GPU."""
     weights: FileName
     masks: tuple[MaskSpec, ...]
+    head_size: int = Field(default=1, ge=1)
+    """The values in the head's largest tensor, for one sample."""
     provenance: dict[str, str | int | float]
+
+    @property
+    def mask_size(self) -> int:
+        return sum(spec.size for spec in self.masks)
+
+    @property
+    def row_size(self) -> int:
+        """About how many values one more sample holds in memory."""
+        return max(self.head_size, self.mask_size)
+
+
+class Agreement(Record):
+    """How one method's answers at a lower precision compared with FP32's, in numbers of held-out images."""
+
+    images: int
+    class_changed: int
+    ood_changed: int
+    newly_wrongly_accepted: int
+    """Of a critical class."""
+
+    def __str__(self) -> str:
+        return (
+            f"the class changed for {self.class_changed} of {self.images} images "
+            f"({self.class_changed / self.images:.1%}), the OOD flag for {self.ood_changed} "
+            f"({self.ood_changed / self.images:.1%}), and {self.newly_wrongly_accepted} of a critical class "
+            "became wrongly accepted"
+        )
 
 
 class CalibrationFiles(Record):
@@ -42,7 +78,7 @@ class CalibrationFiles(Record):
 
 
 class Manifest(Record):
-    format_version: Literal[1]
+    format_version: Literal[1, 2]
     name: str
     made_by: str
     methods: tuple[Method, ...] = Field(min_length=1)
@@ -51,7 +87,8 @@ class Manifest(Record):
     size: int = Field(gt=0)
     """The side of the working square, and of the views."""
     views: ViewRanges
-    precision: Literal["fp32"] = "fp32"
+    precision: Precision = Precision.FP32
+    agreement: dict[Method, Agreement] = Field(default_factory=dict)
     networks: tuple[Network, ...] = Field(min_length=1)
     calibrations: dict[str, CalibrationFiles] = Field(default_factory=dict)
     """By the back end that measured them."""
@@ -71,14 +108,14 @@ class Manifest(Record):
 
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST_FILE
-    manifest = read_versioned(Manifest, path)
+    manifest = read_versioned(Manifest, path, BUNDLE_VERSION)
     if manifest.sha256 != _checksum(json.loads(path.read_bytes())):
         raise BundleError(f"{path}: damaged or edited, its checksum does not match; copy the bundle again")
     return manifest
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    fields = manifest.model_dump(mode="json")
+    fields = manifest.model_dump(mode="json") | {"format_version": BUNDLE_VERSION}
     text = json.dumps(fields | {"sha256": _checksum(fields)}, indent=1)
     (folder / MANIFEST_FILE).write_text(text + "\n", encoding="utf-8")
 

@@ -61,9 +61,9 @@ class Rows:
         return len(self.view)
 
     @classmethod
-    def of(cls, method: Method, samples: int, networks: int) -> "Rows":
+    def of(cls, method: Method, samples: range, networks: int) -> "Rows":
         """Sample i has view i, mask i or both, and the networks take turns. `single` runs each network once."""
-        number = np.arange(samples if method.is_sampled else networks)
+        number = np.arange(samples.start, samples.stop) if method.is_sampled else np.arange(networks)
         return cls(
             number if method.varies_views else np.zeros_like(number),
             number if method.varies_masks else np.full_like(number, NO_MASK),

@@ -1,34 +1,86 @@
 """The runtime's front door."""
 
 import os
-from dataclasses import replace
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
+from typing import Literal, overload
 
-from edge_uq import homes
+import numpy as np
+
+from edge_uq import budget, homes
+from edge_uq.arrays import Square
+from edge_uq.backends.cpu import CpuBackend
 from edge_uq.bundle import Bundle
 from edge_uq.engines import open_sampler
-from edge_uq.errors import BackendError, UsageError, check_whole
+from edge_uq.errors import BackendError, EdgeUQError, ImageError, UsageError, check_whole
+from edge_uq.golden import drawn_picture
 from edge_uq.images import Channels, ImageSource, source_path, working_square
 from edge_uq.methods import DEFAULT_T, Method, check_samples
 from edge_uq.result import Result
+from edge_uq.stopping import StoppingRule
 from edge_uq.verdict import Judge
+from edge_uq.workers import Workers
+
+
+@dataclass(frozen=True)
+class Settings:
+    method: Method
+    samples: int
+    """With a rule, the most that it takes."""
+    rule: StoppingRule | None
+    seed: int
 
 
 class Predictor:
-    """A bundle, checked and self-tested on a back end.
+    """A bundle, checked and self-tested on a back end. Several threads may share one.
 
-    >>> result = Predictor.reference().predict("lesion.jpg", T=100)
+    >>> with Predictor.reference() as predictor:
+    ...     result = predictor.predict("lesion.jpg")
     >>> result.label, result.confidence, result.verdict
     """
 
-    def __init__(self, bundle: str | os.PathLike[str], backend: str = "auto", threads: int | None = None) -> None:
+    def __init__(
+        self,
+        bundle: str | os.PathLike[str],
+        backend: str = "auto",
+        threads: int | None = None,
+        *,
+        warm_up: bool = True,
+    ) -> None:
+        """Without `warm_up` it starts sooner, and single images take longer."""
         if threads is not None:
             check_whole("threads", threads, 1, 1024)
         self.bundle = Bundle.open(Path(bundle))
         self.name, self.classes = self.bundle.manifest.name, self.bundle.manifest.classes
-        self.sampler = open_sampler(self.bundle, backend, threads)
+        self._workers = Workers(threads)
+        self.sampler = open_sampler(self.bundle, backend, self._workers)
         self.backend = self.sampler.backend
-        self.judge = Judge(self.name, self.backend, self.classes, *self.bundle.calibration(self.backend))
+        calibration = self.bundle.calibration(self.backend, self.sampler.build)
+        self.judge = Judge(self.name, self.backend, self.classes, *calibration)
+        self._calls, self._closed = 0, False
+        self._change = threading.Condition()
+        if warm_up:
+            self._warm_up()
+
+    def __enter__(self) -> "Predictor":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Wait for the calls that are running, then free the device and end the threads."""
+        with self._change:
+            self._closed = True
+            self._change.wait_for(lambda: not self._calls)
+        self._workers.shutdown()
+        self.sampler.close()
 
     @classmethod
     def reference(cls, backend: str = "auto", threads: int | None = None) -> "Predictor":
@@ -45,26 +97,150 @@ class Predictor:
     ) -> Result:
         """Judge one image: a path, an image file's bytes, a PIL image, or a uint8 array in `channels` order.
 
-        `T` is the number of samples, 100 by default; `single` and `bsm` always take one pass.
-        `method` defaults to the one that the bundle was exported with.
+        `T` is the number of samples; without it, sampling stops when the answer is settled. `single` and `bsm` always
+        take one pass. `method` defaults to the one that the bundle was exported with.
         """
-        chosen, samples = self.settings(T, method, seed)
+        settings = self.settings(T, method, seed)
         square = working_square(image, self.bundle.manifest.size, channels)
-        path = source_path(image)
-        try:
-            drawn = self.sampler.draw(square, [chosen], samples, int(seed))
-        except BackendError as error:
-            raise BackendError(f"{path or 'image'}: {error}") from error
-        result = self.judge.result(chosen, drawn.samples[chosen], drawn.features, drawn.statistics, float(square.max()))
-        return replace(result, path=path)
+        with self._in_use():
+            (answer,) = self._answers([(source_path(image), square)], settings)
+        if isinstance(answer, EdgeUQError):
+            raise answer
+        return answer
 
-    def settings(self, T: int | None = None, method: Method | str | None = None, seed: int = 0) -> tuple[Method, int]:
-        """The method and the number of samples that `predict` would use, or a UsageError."""
+    @overload
+    def predict_many(
+        self,
+        images: Iterable[ImageSource],
+        T: int | None = ...,
+        method: Method | str | None = ...,
+        seed: int = ...,
+        channels: Channels = ...,
+        *,
+        return_errors: Literal[False] = ...,
+    ) -> Iterator[Result]: ...
+
+    @overload
+    def predict_many(
+        self,
+        images: Iterable[ImageSource],
+        T: int | None = ...,
+        method: Method | str | None = ...,
+        seed: int = ...,
+        channels: Channels = ...,
+        *,
+        return_errors: Literal[True],
+    ) -> Iterator[Result | EdgeUQError]: ...
+
+    def predict_many(
+        self,
+        images: Iterable[ImageSource],
+        T: int | None = None,
+        method: Method | str | None = None,
+        seed: int = 0,
+        channels: Channels = "rgb",
+        *,
+        return_errors: bool = False,
+    ) -> Iterator[Result | EdgeUQError]:
+        """`predict` for each image, in order. Files are decoded ahead, and images share batches.
+
+        An image without an answer raises its error when its turn comes, or with `return_errors` yields it.
+        """
+        if isinstance(images, str | bytes | os.PathLike) or (isinstance(images, np.ndarray) and images.ndim < 4):
+            raise UsageError("predict_many takes several images; give one to predict")
+        return self._stream(iter(images), self.settings(T, method, seed), channels, return_errors)
+
+    def samples_within(self, milliseconds: float, method: Method | str | None = None) -> int:
+        """The largest calibrated T at which this machine answers a decoded image within the time, and at least 1."""
+        settings = self.settings(1, method)
+        picture = drawn_picture(self.bundle.manifest.size)
+        most = (self.judge.largest_samples(settings.method) or DEFAULT_T) if settings.method.is_sampled else 1
+        return budget.largest_within(milliseconds, most, lambda T: self.predict(picture, T, settings.method))
+
+    def settings(self, T: int | None = None, method: Method | str | None = None, seed: int = 0) -> Settings:
+        """What `predict` would do with these arguments, or a UsageError."""
         manifest = self.bundle.manifest
         if method is not None and method not in manifest.methods:
             raise UsageError(f"{self.name} does not serve method {method}; it serves {', '.join(manifest.methods)}")
-        samples = DEFAULT_T if T is None else T
+        chosen = Method(method or manifest.methods[0])
+        rule = self.judge.stopping_rule(chosen) if T is None else None
+        samples = rule.checkpoints[-1] if rule else DEFAULT_T if T is None else T
         check_samples(samples)
         check_whole("seed", seed, 0, 2**63 - 1)
-        chosen = Method(method or manifest.methods[0])
-        return chosen, int(samples) if chosen.is_sampled else len(manifest.networks)
+        return Settings(chosen, int(samples) if chosen.is_sampled else len(manifest.networks), rule, int(seed))
+
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
+        with self._change:
+            if self._closed:
+                raise UsageError(f"the predictor for {self.name} is closed; open another")
+            self._calls += 1
+        try:
+            yield
+        finally:
+            with self._change:
+                self._calls -= 1
+                self._change.notify_all()
+
+    def _warm_up(self) -> None:
+        """Pay now for what the first images would: sessions, buffers, and on a GPU the capture of the usual batch."""
+        for engine in self.sampler.engines:
+            if isinstance(engine, CpuBackend):
+                engine.widen()
+        settings, picture = self.settings(), drawn_picture(self.bundle.manifest.size)
+        for _ in range(2):
+            self.sampler.draw(picture, [settings.method], settings.rule.checkpoints[0] if settings.rule else 1)
+
+    def _stream(
+        self, images: Iterator[ImageSource], settings: Settings, channels: Channels, return_errors: bool
+    ) -> Iterator[Result | EdgeUQError]:
+        def decode(image: ImageSource) -> Square | ImageError:
+            try:
+                return working_square(image, self.bundle.manifest.size, channels)
+            except ImageError as error:
+                return error
+
+        first_round = settings.rule.checkpoints[0] if settings.rule else settings.samples
+        together = self.sampler.images_at_once(settings.method, first_round)
+        ahead: deque[tuple[str | None, Future[Square | ImageError]]] = deque()
+        while True:
+            for image in islice(images, together + max(together, self._workers.count) - len(ahead)):
+                with self._in_use():
+                    ahead.append((source_path(image), self._workers.submit(decode, image)))
+                if not isinstance(image, str | bytes | os.PathLike):
+                    ahead[-1][1].result()  # The caller may fill the same array again, or close the PIL image.
+            if not ahead:
+                return
+            group = [ahead.popleft() for _ in range(min(together, len(ahead)))]
+            with self._in_use():
+                answers = self._answers([(path, decoded.result()) for path, decoded in group], settings)
+            for answer in answers:
+                if isinstance(answer, EdgeUQError) and not return_errors:
+                    raise answer
+                yield answer
+
+    def _answers(
+        self, images: list[tuple[str | None, Square | ImageError]], settings: Settings
+    ) -> list[Result | EdgeUQError]:
+        method, drawn = settings.method, []
+        if readable := [square for _, square in images if not isinstance(square, ImageError)]:
+            if settings.rule:
+                drawn = self.sampler.settle(np.stack(readable), method, settings.rule, settings.seed)
+            else:
+                drawn = self.sampler.draw_many(np.stack(readable), [method], range(settings.samples), settings.seed)
+        answers: list[Result | EdgeUQError] = []
+        for path, square in images:
+            if isinstance(square, ImageError):
+                answers.append(square)
+                continue
+            one = drawn.pop(0)
+            try:
+                one.check_finite(self.backend)
+            except BackendError as error:
+                answers.append(BackendError(f"{path or 'image'}: {error}"))
+                continue
+            result = self.judge.result(
+                method, one.samples[method], one.features, one.statistics, float(square.max()), bool(settings.rule)
+            )
+            answers.append(replace(result, path=path))
+        return answers

@@ -7,9 +7,9 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from edge_uq.errors import BundleError
+from edge_uq.errors import BundleError, UsageError
 
-FORMAT_VERSION = 1
+AnyWord = TypeVar("AnyWord", bound="Word")
 
 
 class Word(str, Enum):
@@ -17,6 +17,13 @@ class Word(str, Enum):
 
     def __str__(self) -> str:
         return str(self.value)
+
+    @classmethod
+    def named(cls: type[AnyWord], name: str) -> AnyWord:
+        if name not in list(cls):
+            kind = cls.__name__.removesuffix("Name").lower()
+            raise UsageError(f"no {kind} is called {name}; choose from {', '.join(cls)}")
+        return cls(name)
 
 
 class Record(BaseModel):
@@ -26,16 +33,16 @@ class Record(BaseModel):
 AnyRecord = TypeVar("AnyRecord", bound=Record)
 
 
-def read_versioned(kind: type[AnyRecord], path: Path) -> AnyRecord:
+def read_versioned(kind: type[AnyRecord], path: Path, newest: int) -> AnyRecord:
     """Read a run's or bundle's main file. The version is checked first: a newer file may have any shape."""
     try:
         fields = json.loads(path.read_bytes())
     except ValueError as error:
         raise BundleError(f"{path}: damaged, not valid JSON ({error}); copy the folder again") from error
     version = fields.get("format_version") if isinstance(fields, dict) else None
-    if isinstance(version, int) and version > FORMAT_VERSION:
+    if isinstance(version, int) and version > newest:
         raise BundleError(
-            f"{path}: format version {version} is newer than this release reads ({FORMAT_VERSION}); upgrade edge-uq"
+            f"{path}: format version {version} is newer than this release reads ({newest}); upgrade edge-uq"
         )
     try:
         return kind.model_validate(fields)

@@ -1,21 +1,25 @@
-"""Running any set of forward passes on an image, in batches of bounded size."""
+"""Running any set of forward passes on images, in batches that the back end can hold."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from edge_uq.arrays import Floats, Integers, Square
-from edge_uq.backends.protocol import Backend, Batch
+from edge_uq.arrays import Floats, Integers, Square, Squares
+from edge_uq.backends.protocol import Backend, Batch, Capacity
 from edge_uq.bundle import Bundle
-from edge_uq.errors import BackendError
+from edge_uq.errors import BackendError, DeviceMemoryError
 from edge_uq.manifest import SOBOL_FILE
 from edge_uq.masks import draw_masks
 from edge_uq.methods import Method, Rows
+from edge_uq.stopping import StoppingRule
 from edge_uq.views import sobol_views
 
-_MOST_VIEWS = 128
-_MOST_MASK_VALUES = 4 * 2**20
+_MOST_KEPT_MASK_VALUES = 2**19
+
+_Step = tuple[int, Integers, Batch]
+"""A network's number, the rows that it runs, and their views and masks."""
 
 
 @dataclass(frozen=True)
@@ -26,40 +30,95 @@ class Drawn:
     statistics: Floats
     """Both from the first network's plain view without dropout, so they depend on no method, T or seed."""
 
+    def check_finite(self, backend: str) -> None:
+        if not all(np.isfinite(values).all() for values in (*self.samples.values(), self.features, self.statistics)):
+            raise BackendError(f"the network gave NaN or infinity on the {backend} back end; there is no answer")
+
 
 class Sampler:
-    def __init__(self, bundle: Bundle, backend: str, engines: Sequence[Backend]) -> None:
-        self.manifest = bundle.manifest
-        self.backend = backend
-        self._engines = engines
+    def __init__(self, bundle: Bundle, backend: str, engines: Sequence[Backend], build: str | None = None) -> None:
+        """`build` names engines that were made for this machine, and that another would make otherwise."""
+        self.manifest, self.backend, self.engines, self.build = bundle.manifest, backend, engines, build
+        limits = [engine.capacity for engine in engines]
+        self.capacity = Capacity(*map(min, zip(*((c.images, c.views, c.rows) for c in limits), strict=True)))
         self._points = bundle.tensors(SOBOL_FILE)["points"]
+        # Every image gets the same views and masks, so the usual ones are drawn once.
+        self._kept_steps = functools.lru_cache(16)(lambda *settings: list(self._steps(*settings)))
+
+    def images_at_once(self, method: Method, samples: int) -> int:
+        """How many images it pays to hand over together."""
+        return max(1, min(self.capacity.images, self.capacity.views // (samples if method.varies_views else 1)))
 
     def draw(self, square: Square, methods: Sequence[Method], samples: int, seed: int = 0) -> Drawn:
-        """The first `samples` samples of each method. A view that several use is run once."""
-        parts = [Rows.of(Method.SINGLE, 1, 1)] + [Rows.of(method, samples, len(self._engines)) for method in methods]
-        rows = Rows.joined(parts)
-        probabilities = np.empty((len(rows), len(self.manifest.classes)), np.float32)
-        first = None
-        for network, chosen in self._batches(rows):
-            outputs = self._engines[network].run(square, self._batch(rows, network, chosen, seed))
-            probabilities[chosen] = outputs.probabilities
-            first = first or outputs
-        assert first is not None
-        if not all(np.isfinite(values).all() for values in (probabilities, first.features, first.statistics)):
-            raise BackendError(f"the network gave NaN or infinity on the {self.backend} back end; there is no answer")
-        _, *by_method = np.split(probabilities, np.cumsum([len(part) for part in parts[:-1]], dtype=int))
-        return Drawn(dict(zip(methods, by_method, strict=True)), first.features, first.statistics)
+        """The first `samples` samples of each method, all finite. A view that several use is run once."""
+        (drawn,) = self.draw_many(square[None], methods, range(samples), seed)
+        drawn.check_finite(self.backend)
+        return drawn
 
-    def _batches(self, rows: Rows) -> Iterator[tuple[int, Integers]]:
-        """Each network's row numbers in order of view, cut where views or masks would take too much memory."""
-        for number, network in enumerate(self.manifest.networks):
-            own = np.flatnonzero(rows.network == number)
+    def draw_many(self, squares: Squares, methods: Sequence[Method], numbers: range, seed: int) -> list[Drawn]:
+        """The samples with these numbers, unchecked. Features and statistics are sound only if they start at 0."""
+        while True:
+            capacity = self.capacity
+            try:
+                return self._draw(squares, tuple(methods), numbers, seed, capacity)
+            except DeviceMemoryError:
+                if capacity.halved() == capacity:
+                    raise
+                self.capacity = capacity.halved()
+
+    def settle(self, squares: Squares, method: Method, rule: StoppingRule, seed: int) -> list[Drawn]:
+        """As many samples of each image as the rule asks for, unchecked."""
+        drawn = self.draw_many(squares, [method], range(rule.checkpoints[0]), seed)
+        going_on = list(range(len(squares)))
+        for start, stop in zip(rule.checkpoints, rule.checkpoints[1:], strict=False):
+            if not (going_on := [i for i in going_on if not rule.settled(drawn[i].samples[method])]):
+                break
+            further = self.draw_many(squares[going_on], [method], range(start, stop), seed)
+            for i, more in zip(going_on, further, strict=True):
+                joined = np.concatenate([drawn[i].samples[method], more.samples[method]])
+                drawn[i] = replace(drawn[i], samples={method: joined})
+        return drawn
+
+    def close(self) -> None:
+        for engine in self.engines:
+            engine.close()
+
+    def _draw(
+        self, squares: Squares, methods: tuple[Method, ...], numbers: range, seed: int, capacity: Capacity
+    ) -> list[Drawn]:
+        ends = np.cumsum([len(part) for part in self._parts(methods, numbers)])
+        mask_values = ends[-1] * max(network.mask_size for network in self.manifest.networks)
+        make_steps = self._kept_steps if mask_values <= _MOST_KEPT_MASK_VALUES else self._steps
+        steps: Iterable[_Step] = make_steps(methods, numbers, seed, capacity)
+        probabilities = np.empty((len(squares), ends[-1], len(self.manifest.classes)), np.float32)
+        plain: list[tuple[Floats, Floats]] = []
+        for network, chosen, batch in steps:
+            together = min(capacity.images, capacity.views // len(batch.views), capacity.rows // len(chosen))
+            for start in range(0, len(squares), together):
+                outputs = self.engines[network].run(squares[start : start + together], batch)
+                probabilities[start : start + together, chosen] = outputs.probabilities
+                if len(plain) < len(squares):
+                    plain += zip(outputs.features, outputs.statistics, strict=True)
+        return [
+            Drawn({method: own[ends[i] : ends[i + 1]] for i, method in enumerate(methods)}, *vectors)
+            for own, vectors in zip(probabilities, plain, strict=True)
+        ]
+
+    def _parts(self, methods: Sequence[Method], numbers: range) -> list[Rows]:
+        """The plain pass if the samples start here, then each method's passes."""
+        plain = Rows.of(Method.TTA, range(0 if numbers.start else 1), 1)
+        return [plain, *(Rows.of(method, numbers, len(self.engines)) for method in methods)]
+
+    def _steps(self, methods: tuple[Method, ...], numbers: range, seed: int, capacity: Capacity) -> Iterator[_Step]:
+        """Each network's rows in order of view, cut to the capacity."""
+        rows = Rows.joined(self._parts(methods, numbers))
+        for network in range(len(self.engines)):
+            own = np.flatnonzero(rows.network == network)
             own = own[np.argsort(rows.view[own], kind="stable")]
-            most_rows = max(1, _MOST_MASK_VALUES // max(1, sum(spec.size for spec in network.masks)))
             while len(own):
                 views_so_far = np.unique(rows.view[own], return_inverse=True)[1]
-                count = min(most_rows, int((views_so_far < _MOST_VIEWS).sum()))
-                yield number, own[:count]
+                count = min(capacity.rows, int((views_so_far < capacity.views).sum()))
+                yield network, own[:count], self._batch(rows, network, own[:count], seed)
                 own = own[count:]
 
     def _batch(self, rows: Rows, network: int, chosen: Integers, seed: int) -> Batch:

@@ -8,8 +8,8 @@ from edge_uq.datasets import Example
 from edge_uq.errors import DataError, ImageError
 from edge_uq.fingerprints import FingerprintIndex, fingerprint
 from edge_uq.images import working_square
+from edge_uq.parts import Part, Seen
 from edge_uq.progress import Track, silent, some
-from edge_uq.records import Word
 
 log = logging.getLogger(__name__)
 
@@ -17,19 +17,6 @@ _FINGERPRINT_SIZE = 128
 # Among HAM10000 images, resaved copies lay within 23 bits of each other and different lesions at least 38 apart.
 # Copies chain into groups, so their limit is the tight one; missing an image that a model has met is the worse slip.
 _COPY_BITS, _SEEN_BITS = 24, 36
-
-
-class Part(Word):
-    """The parts of a split, from the one that shapes the model most to the one that does not."""
-
-    TRAIN = "train"
-    STOPPING = "stopping"
-    CALIBRATION = "calibration"
-    TEST = "test"
-
-
-Seen = dict[Part, list[str]]
-"""The hex fingerprints of a model's images in each part."""
 
 
 @dataclass(frozen=True)

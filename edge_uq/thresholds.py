@@ -1,10 +1,12 @@
 """A stored calibration, and how it is applied. `edge_uq.calibration` fits it."""
 
 import numpy as np
+from pydantic import Field
 
 from edge_uq.arrays import Flags, Floats, Integers
 from edge_uq.methods import Method
 from edge_uq.records import Record
+from edge_uq.stopping import StoppingRule
 
 DEFAULT_MAX_ERROR = 0.05
 LEAST_PROBABILITY = 1e-12
@@ -19,7 +21,7 @@ class Bin(Record):
 
 
 class Procedure(Record):
-    """The calibration of one method at one T."""
+    """The calibration of one method at one T, or under the stopping rule."""
 
     slope: float
     offsets: tuple[float, ...]
@@ -54,6 +56,11 @@ class Calibration(Record):
     """The one of the paper's measures that sets `ood` beside the distances, after a Parzen-window fit."""
     procedures: dict[Method, tuple[Procedure, ...]]
     """For each method, T = 1, 2, 3 and so on; `single` has one entry."""
+    stopping: StoppingRule | None = None
+    adaptive: dict[Method, Procedure] = Field(default_factory=dict)
+    """For the methods that vary the views: the calibration of what `stopping` gives."""
+    build: str | None = None
+    """The TensorRT engine that was measured."""
 
 
 def rescale(probabilities: Floats, slope: float, offsets: Floats) -> Floats:

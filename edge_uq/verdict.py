@@ -1,6 +1,7 @@
 """From one image's samples to its result: measures, calibration, and the verdict with its reasons."""
 
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from edge_uq.arrays import Floats
 from edge_uq.distances import Distances
 from edge_uq.methods import Method
 from edge_uq.result import CalibrationStatus, Reason, Result, Verdict
+from edge_uq.stopping import StoppingRule
 from edge_uq.thresholds import Calibration, Procedure
 
 # Twelve-bit data in a 16-bit file stays below level 16; resizing overshoots that a little.
@@ -24,13 +26,25 @@ class Judge:
     calibration: Calibration | None
     distances: Distances | None
 
-    def result(self, method: Method, samples: Floats, features: Floats, statistics: Floats, brightest: float) -> Result:
-        """`samples` is (T, classes), and finite. `brightest` is the working square's highest level."""
+    def result(
+        self,
+        method: Method,
+        samples: Floats,
+        features: Floats,
+        statistics: Floats,
+        brightest: float,
+        adaptive: bool = False,
+    ) -> Result:
+        """`samples` is (T, classes), and finite. `brightest` is the working square's highest level.
+
+        `adaptive` says that the calibration's stopping rule chose T.
+        """
+        count = None if adaptive else len(samples)
         samples = samples.astype(np.float64)
         mean = samples.mean(axis=0)
         found = measures.paper_scores(samples) | (self.distances.scores(features, statistics) if self.distances else {})
         scores = {name: float(score) for name, score in found.items()}
-        limits = self.ood_limits(method, len(samples))
+        limits = self.ood_limits(method, count)
         # Written so that a NaN counts as unfamiliar.
         unfamiliar = [
             _UNFAMILIAR.get(name, Reason.UNFAMILIAR_SPREAD)
@@ -58,13 +72,21 @@ class Judge:
             calibration=CalibrationStatus.NONE,
         )
         if self.calibration and method.procedure in self.calibration.procedures:
-            result = self._calibrated(result, mean, unfamiliar, self.calibration)
+            result = self._calibrated(result, mean, count, unfamiliar, self.calibration)
         if brightest < _DARKEST_USABLE:
             return replace(result, verdict=Verdict.RETAKE, reasons=(Reason.TOO_DARK, *result.reasons))
         return result
 
-    def ood_limits(self, method: Method, samples: int) -> dict[str, float]:
-        """The scores that set `ood`, each with its limit."""
+    def stopping_rule(self, method: Method) -> StoppingRule | None:
+        """None where adaptive sampling was not calibrated."""
+        return self.calibration.stopping if self.calibration and method in self.calibration.adaptive else None
+
+    def largest_samples(self, method: Method) -> int:
+        """The largest T that was calibrated, or 0."""
+        return len(self.calibration.procedures.get(method.procedure, ())) if self.calibration else 0
+
+    def ood_limits(self, method: Method, samples: int | None) -> dict[str, float]:
+        """The scores that set `ood`, each with its limit. No `samples` means adaptive sampling."""
         if self.calibration is None:
             return {}
         limits = dict(sorted(self.calibration.distance_limits.items()))
@@ -73,8 +95,10 @@ class Judge:
             limits |= {name: limit for name, limit in spread.items() if name == self.calibration.ood_measure}
         return limits
 
-    def _calibrated(self, result: Result, mean: Floats, unfamiliar: list[Reason], calibration: Calibration) -> Result:
-        procedure, status = procedure_for(calibration, result.method, result.samples)
+    def _calibrated(
+        self, result: Result, mean: Floats, count: int | None, unfamiliar: list[Reason], calibration: Calibration
+    ) -> Result:
+        procedure, status = procedure_for(calibration, result.method, count)
         label = np.array(mean.argmax())
         rescaled = thresholds.rescale(mean, procedure.slope, np.array(procedure.offsets))
         confidence = float(thresholds.confidence(rescaled, label))
@@ -82,12 +106,13 @@ class Judge:
         reasons = [Reason.NEW_CAMERA] * calibration.new_camera + unfamiliar
         if procedure.least_confidence is None or not confidence >= procedure.least_confidence:
             reasons.append(Reason.UNCERTAIN)
-        if thresholds.other_critical(in_set, label, np.isin(self.classes, calibration.policy.critical)):
+        critical = np.array([name in calibration.policy.critical for name in self.classes])
+        if thresholds.other_critical(in_set, label, critical):
             reasons.append(Reason.CRITICAL_POSSIBLE)
         return replace(
             result,
             confidence=confidence,
-            prediction_set=self._by_probability(mean, tuple(np.array(self.classes)[in_set])),
+            prediction_set=self._by_probability(mean, tuple(compress(self.classes, in_set))),
             verdict=Verdict.REFER if reasons else Verdict.ACCEPT,
             reasons=tuple(reasons),
             calibration=status,
@@ -97,11 +122,16 @@ class Judge:
         return tuple(self.classes[i] for i in np.argsort(-mean, kind="stable") if self.classes[i] in wanted)
 
 
-def procedure_for(calibration: Calibration, method: Method, samples: int) -> tuple[Procedure, CalibrationStatus]:
-    """The calibration of this method at this T or, above the largest that was measured, at the largest."""
+def procedure_for(calibration: Calibration, method: Method, samples: int | None) -> tuple[Procedure, CalibrationStatus]:
+    """The calibration of this method at this T or, above the largest that was measured, at the largest.
+
+    No `samples` means adaptive sampling.
+    """
+    inherited = calibration.inherited or calibration.new_camera
+    status = CalibrationStatus.INHERITED if inherited else CalibrationStatus.MEASURED
+    if samples is None:
+        return calibration.adaptive[method], status
     by_samples = calibration.procedures[method.procedure]
     if method.is_sampled and samples > len(by_samples):
         return by_samples[-1], CalibrationStatus.OTHER_T
-    inherited = calibration.inherited or calibration.new_camera
-    status = CalibrationStatus.INHERITED if inherited else CalibrationStatus.MEASURED
     return by_samples[samples - 1 if method.is_sampled else 0], status

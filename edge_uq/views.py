@@ -1,9 +1,11 @@
 """A view is an affine map and a colour matrix. Training, calibration and every back end share this definition."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field
 
 from edge_uq.arrays import Floats, Integers, Square
@@ -106,15 +108,21 @@ def _colour(ranges: ViewRanges, signed: Floats) -> Floats:
     return matrix
 
 
-def render(square: Square | Floats, views: Views) -> Floats:
+def paintable(square: Square) -> Floats:
+    """A square as `render` takes it without converting. OpenCV warps four channels twice as fast as three."""
+    return cv2.cvtColor(square, cv2.COLOR_RGB2RGBA).astype(np.float32)
+
+
+def render(square: NDArray[Any], views: Views) -> Floats:
     """Draw the views with OpenCV: (V, size, size, 3) float32, 0 to 255. Beyond its edge the square is mirrored."""
     size = len(square)
-    source = square.astype(np.float32, copy=False)
+    source = paintable(square) if square.shape[2] == 3 else square
     middle = (size - 1) / 2
     in_pixels = views.affine.astype(np.float64)
     in_pixels[:, :, 2] = in_pixels[:, :, 2] * size / 2 + middle * (1 - in_pixels[:, :, :2].sum(axis=2))
     drawn = np.empty((len(views), size, size, 3), np.float32)
     for out, affine, colour in zip(drawn, in_pixels, views.colour, strict=True):
         flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-        cv2.transform(cv2.warpAffine(source, affine, (size, size), None, flags, cv2.BORDER_REFLECT), colour, out)
+        warped = cv2.warpAffine(source, affine, (size, size), None, flags, cv2.BORDER_REFLECT)
+        cv2.transform(cv2.cvtColor(warped, cv2.COLOR_RGBA2RGB), colour, out)
     return np.clip(drawn, 0, 255, out=drawn)

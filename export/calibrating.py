@@ -14,21 +14,23 @@ from edge_uq.datasets import Example, class_numbers, read_labelled
 from edge_uq.errors import BundleError, DataError
 from edge_uq.export.inheritance import Bequest
 from edge_uq.methods import Method
+from edge_uq.parts import Part
 from edge_uq.progress import Track, some
 from edge_uq.sampling import Sampler
-from edge_uq.survey import Part, parts_seen, survey
+from edge_uq.survey import parts_seen, survey
 from edge_uq.training.runs import Run
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class RunImages:
+class Images:
     train: list[Example]
-    calibration: list[Example]
+    held: list[Example]
+    """Those that shaped no weight, for calibration."""
 
 
-def find_images(run: Run, data: Path | None, track: Track) -> RunImages | None:
+def find_images(run: Run, data: Path | None, track: Track) -> Images | None:
     """The run's images, recognised by their fingerprints, in `data` or else where it was trained."""
     data = data or (Path(run.record.data) if run.record.data and Path(run.record.data).exists() else None)
     if data is None:
@@ -44,41 +46,42 @@ def find_images(run: Run, data: Path | None, track: Track) -> RunImages | None:
             raise DataError(f"{data}: holds none of the run's {expected} {wanted} images; point --data at them")
         if len(found[wanted]) < expected:
             log.warning("%s: holds only %d of the run's %d %s images", data, len(found[wanted]), expected, wanted)
-    return RunImages(found[Part.TRAIN], found[Part.CALIBRATION])
+    return Images(found[Part.TRAIN], found[Part.CALIBRATION])
 
 
 def measure(
-    sampler: Sampler, images: RunImages, methods: Sequence[Method], T: int, outputs: golden.Golden, track: Track
+    sampler: Sampler, images: Images, methods: Sequence[Method], T: int, outputs: golden.Golden, track: Track
 ) -> Bequest:
     classes = sampler.manifest.classes
     distances = Familiar.gather(sampler, images.train, class_numbers(images.train, classes), track).fit()
-    evidence = gather(sampler, images.calibration, methods, T, track, "Calibrating")
+    evidence = gather(sampler, images.held, methods, T, track, "Calibrating")
     scores = distances.scores(evidence.features, evidence.statistics)
-    return Bequest(HeldOut(evidence.samples, class_numbers(images.calibration, classes), scores), distances, outputs)
+    return Bequest(HeldOut(evidence.samples, class_numbers(images.held, classes), scores), distances, outputs)
 
 
-def bequeath(run: Run, measured: Bequest) -> None:
+def stored_in(run: Run, needed: bool) -> Bequest | None:
+    """The measurement that an earlier export left. Damage to it matters only if there is no other."""
+    try:
+        return Bequest.read(run.folder)
+    except BundleError:
+        if needed:
+            raise
+        return None
+
+
+def bequeath(run: Run, measured: Bequest, earlier: Bequest | None) -> None:
     """Keep a measurement with its run, unless the run already holds a fuller one or is not ours to change."""
     if homes.is_shipped(run.folder) or not os.access(run.folder, os.W_OK):
         return
-    try:
-        earlier = Bequest.read(run.folder)
-    except BundleError:
-        earlier = None
     new = measured.held.samples
     if earlier is None or all(m in new and new[m].shape[1] >= s.shape[1] for m, s in earlier.held.samples.items()):
         measured.write(run.folder)
 
 
-def inherit(sampler: Sampler, run: Run, methods: Sequence[Method], T: int) -> Bequest | None:
-    """The run's stored measurement, if the new graphs give its golden outputs."""
-    bequest = Bequest.read(run.folder)
-    if bequest is None:
-        return None
-    if not (deviation := golden.deviation(sampler, bequest.golden)) <= golden.TOLERANCE:
-        log.warning(
-            "the new graphs are %.3g from the run's golden outputs, so its calibration does not apply", deviation
-        )
+def inherit(sampler: Sampler, bequest: Bequest, methods: Sequence[Method], T: int) -> Bequest | None:
+    """A run's stored measurement, if the new graphs give its golden outputs."""
+    if not golden.excess(sampler, bequest.golden) <= 1:
+        log.warning("the new graphs do not give the run's golden outputs, so its calibration does not apply")
         return None
     stored = bequest.held.samples
     if missing := [method for method in methods if method not in stored]:

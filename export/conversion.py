@@ -11,16 +11,12 @@ import torch
 from onnx import helper, numpy_helper
 
 from edge_uq.errors import ExportError
+from edge_uq.export.surgery import OPSET, OUTPUTS, as_model
 from edge_uq.export.tracing import MaskedNetwork
 
-# From opset 20, TensorRT takes GridSample's `linear` for nearest-neighbour.
-OPSET = 18
-IR_VERSION = 8
-OUTPUTS = ("row_logits", "row_features", "row_statistics")
 _RANDOM = {"Dropout", "Bernoulli", "Multinomial"} | {
     f"Random{k}{s}" for k in ("Normal", "Uniform") for s in ("", "Like")
 }
-_SMALLEST_HALVED = 256
 
 
 def to_onnx(network: MaskedNetwork) -> onnx.GraphProto:
@@ -55,8 +51,15 @@ def to_onnx(network: MaskedNetwork) -> onnx.GraphProto:
     if random := sorted({node.op_type for node in graph.node} & _RANDOM):
         raise ExportError(f"the network draws random numbers of its own ({', '.join(random)}), which no seed controls")
     _use_global_pooling(graph)
-    _halve_weights(graph)
     return graph
+
+
+def folded(graph: onnx.GraphProto) -> onnx.GraphProto:
+    """A copy with BatchNorm folded into the weights, which must happen before they are rounded."""
+    model = onnx_ir.from_proto(as_model(graph))
+    onnxscript.optimizer.optimize(model)
+    onnx_ir.passes.common.ClearMetadataAndDocStringPass()(model)
+    return onnx.shape_inference.infer_shapes(onnx_ir.serde.serialize_model(model)).graph
 
 
 def _use_global_pooling(graph: onnx.GraphProto) -> None:
@@ -73,15 +76,3 @@ def _use_global_pooling(graph: onnx.GraphProto) -> None:
         keeps = all(attribute.i for attribute in node.attribute if attribute.name == "keepdims")
         if keeps and sorted(axes % 4) == [2, 3]:
             node.CopyFrom(helper.make_node("GlobalAveragePool", node.input[:1], node.output, node.name))
-
-
-def _halve_weights(graph: onnx.GraphProto) -> None:
-    """Store as float16, behind a Cast, each tensor that loses nothing by it."""
-    for tensor in graph.initializer:
-        values = numpy_helper.to_array(tensor)
-        if values.dtype != np.float32 or values.size < _SMALLEST_HALVED or np.abs(values).max() > 65504:
-            continue
-        if np.array_equal(halved := values.astype(np.float16), values):
-            name = tensor.name
-            tensor.CopyFrom(numpy_helper.from_array(halved, f"{name}.half"))
-            graph.node.insert(0, helper.make_node("Cast", [tensor.name], [name], to=onnx.TensorProto.FLOAT))

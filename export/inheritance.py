@@ -1,14 +1,14 @@
 """What a run keeps of its calibration, so that it can be exported where its images are not."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from numpy import frombuffer, uint8
-from numpy.typing import NDArray
 from safetensors import SafetensorError
 
+from edge_uq.arrays import Tensors
 from edge_uq.bundle import read_tensors, write_tensors
 from edge_uq.calibration.fitting import HeldOut
 from edge_uq.distances import Distances
@@ -19,8 +19,6 @@ from edge_uq.storage import staged_file
 
 BEQUEST_FILE = "calibration.safetensors"
 
-Tensors = dict[str, NDArray[Any]]
-
 
 @dataclass(frozen=True)
 class Bequest:
@@ -29,6 +27,12 @@ class Bequest:
     held: HeldOut
     distances: Distances
     golden: Golden
+
+    def covers(self, methods: Sequence[Method], T: int, images: int) -> bool:
+        """Whether it holds all that a new measurement would."""
+        stored = self.held.samples
+        enough = all(m in stored and (stored[m].shape[1] >= T or not m.is_sampled) for m in methods)
+        return enough and len(self.held.labels) == images
 
     def write(self, run: Path) -> None:
         groups: dict[str, Tensors] = {

@@ -1,14 +1,13 @@
-"""Checking the written graphs against PyTorch, under the same views and masks."""
+"""Checking the written graphs against the original network, under the same views and masks."""
 
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from edge_uq.arrays import Floats
 from edge_uq.backends.sessions import CPU, open_session
 from edge_uq.errors import ExportError
-from edge_uq.export.tracing import MaskedNetwork
 from edge_uq.golden import drawn_picture
 from edge_uq.manifest import Network
 from edge_uq.masks import draw_masks
@@ -19,18 +18,23 @@ LOGIT_TOLERANCE = 1e-4
 _SAMPLER_TOLERANCE = 2e-3
 
 
-def check_parity(reference: MaskedNetwork, network: Network, ranges: ViewRanges, folder: Path) -> float:
-    """The largest gap to PyTorch's logits, as a share of the largest logit where that exceeds 1.
+def check_parity(
+    original: Callable[[Floats, Sequence[Floats]], Floats],
+    network: Network,
+    size: int,
+    ranges: ViewRanges,
+    folder: Path,
+) -> float:
+    """The largest gap to the original's logits, as a share of the largest logit where that exceeds 1.
 
     There are more rows than views, which shows up any tensor that was cut along another axis than the batch.
     """
-    square = drawn_picture(reference.size)
+    square = drawn_picture(size)
     views = make_views(ranges, np.random.default_rng(0).random((3, DIMENSIONS)))
     drawn = render(square, views)
     view_of = np.array([0, 0, 1, 2, 2], np.int64)
     masks = {spec.name: draw_masks(spec, layer, np.arange(-1, 4), 0) for layer, spec in enumerate(network.masks)}
-    with torch.no_grad():
-        expected = reference(torch.from_numpy(drawn[view_of]), *map(torch.from_numpy, masks.values()))[0].numpy()
+    expected = original(drawn[view_of], list(masks.values()))
     rows = {"view_of": view_of, **masks}
     try:
         backbone, head, sampler = (
@@ -38,7 +42,8 @@ def check_parity(reference: MaskedNetwork, network: Network, ranges: ViewRanges,
         )
         shared = dict(zip((o.name for o in backbone.get_outputs()), backbone.run(None, {"views": drawn}), strict=True))
         (in_two,) = head.run(["logits"], shared | rows)
-        (in_one,) = sampler.run(["logits"], {"square": square, "affine": views.affine, "colour": views.colour, **rows})
+        image = {"squares": square[None], "square_of": np.zeros(3, np.int64), "first_rows": np.zeros(1, np.int64)}
+        (in_one,) = sampler.run(["logits"], {"affine": views.affine, "colour": views.colour, **image, **rows})
     except ImportError:
         raise
     except Exception as error:  # ONNX Runtime's errors share no narrower base.
@@ -50,5 +55,5 @@ def check_parity(reference: MaskedNetwork, network: Network, ranges: ViewRanges,
 def _gap(found: Floats, expected: Floats, tolerance: float, name: str) -> float:
     gap = np.abs(found - expected).max() / max(1, np.abs(expected).max()) if found.shape == expected.shape else np.inf
     if not gap <= tolerance:
-        raise ExportError(f"{name} differs from PyTorch by {gap:.2g} (limit {tolerance}); nothing was written")
+        raise ExportError(f"{name} differs from the original by {gap:.2g} (limit {tolerance}); nothing was written")
     return float(gap)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from edge_uq.arrays import Floats
 from edge_uq.errors import ExportError
 from edge_uq.masks import MaskSpec
 
@@ -22,9 +23,9 @@ _VARIANCE_FLOOR = 1e-3
 class _Interceptor(TorchFunctionMode):
     """Sees every call, so it also finds dropout that is no module, as in timm's EfficientNet."""
 
-    def __init__(self, masks: Sequence[Tensor]) -> None:
+    def __init__(self, masks: Sequence[Tensor], view_of: Tensor | None = None) -> None:
         super().__init__()
-        self._masks = masks
+        self._masks, self._view_of = masks, view_of
         self.specs: list[MaskSpec] = []
         self.features: Tensor | None = None
 
@@ -48,6 +49,8 @@ class _Interceptor(TorchFunctionMode):
         shape = (values.shape[1], *[1] * (values.ndim - 2)) if channelwise else tuple(values.shape[1:])
         layer = len(self.specs)
         self.specs.append(MaskSpec(name=f"mask_{layer}", shape=tuple(map(int, shape)), rate=rate))
+        if layer == 0 and self._view_of is not None:
+            values = values[self._view_of]
         return values * self._masks[layer] if self._masks else values
 
 
@@ -66,21 +69,46 @@ class MaskedNetwork(nn.Module):
         self.masks = tuple(seen.specs)
 
     def forward(self, views: Tensor, *masks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return self.by_view(views, masks, None, None)
+
+    def logits(self, views: Floats, masks: Sequence[Floats]) -> Floats:
+        with torch.no_grad():
+            return self(torch.from_numpy(views), *map(torch.from_numpy, masks))[0].numpy()
+
+    def branches_at_first_mask(self) -> bool:
+        """Whether nothing bypasses the first mask, and the early stages precede it, so that `view_of` may be given."""
+        views, view_of = 255 * torch.rand(2, self.size, self.size, 3), torch.tensor([1, 0, 0])
+        masks = [torch.rand(3, *spec.shape) for spec in self.masks]
+        try:
+            with torch.no_grad():
+                late, early = self.by_view(views, masks, view_of, view_of), self(views[view_of], *masks)
+        except (RuntimeError, IndexError):
+            return False
+        return all(a.shape == b.shape and torch.allclose(a, b, 1e-3, 1e-4) for a, b in zip(late, early, strict=True))
+
+    def by_view(
+        self, views: Tensor, masks: Sequence[Tensor], view_of: Tensor | None, watched: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """`view_of` turns views into rows at the first mask. `watched` limits the statistics to some of the views."""
+
+        def summarise(maps: Tensor, channels: int) -> Tensor:
+            return _channel_statistics(maps if watched is None else maps[watched].float(), channels)
+
         statistics: list[Tensor] = []
         with ExitStack() as hooks:
             for module, channels in self._stages:
 
                 def watch(_module: nn.Module, _inputs: Any, output: Any, channels: int = channels) -> None:
                     if isinstance(output, Tensor):
-                        statistics.append(_channel_statistics(output, channels))
+                        statistics.append(summarise(output, channels))
 
                 hooks.enter_context(module.register_forward_hook(watch))
-            with _Interceptor(masks) as seen:
+            with _Interceptor(masks, view_of) as seen:
                 logits = self.network(views)
         if seen.features is None:
             raise ExportError("the network has no linear or convolutional layer to take features from")
         features = seen.features if seen.features.ndim == 2 else seen.features.flatten(1, -2).mean(1)
-        return logits, features, torch.cat(statistics or [_channel_statistics(views, 3)], dim=1)
+        return logits, features, torch.cat(statistics or [summarise(views, 3)], dim=1)
 
 
 def _channel_statistics(maps: Tensor, channels: int) -> Tensor:

@@ -6,22 +6,20 @@ from onnx import numpy_helper
 
 
 def view_graph(size: int) -> onnx.GraphProto:
-    """From the uint8 `square` and V `affine` and `colour` matrices to `views`, (V, size, size, 3)."""
+    """From N uint8 `squares`, and V of `square_of`, `affine` and `colour`, to `views`, (V, size, size, 3)."""
     graph = onnx.parser.parse_graph(f"""
-    viewer (uint8[{size}, {size}, 3] square, float[V, 2, 3] affine, float[V, 3, 4] colour)
+    viewer (uint8[N, {size}, {size}, 3] squares, int64[V] square_of, float[V, 2, 3] affine, float[V, 3, 4] colour)
         => (float[V, {size}, {size}, 3] views)
     <
         int64 v_0 = {{0}}, int64 v_1 = {{1}}, int64 v_2 = {{2}},
-        int64[4] v_per_view = {{-1, 1, 1, 2}}, int64[3] v_ones = {{1, 1, 1}},
+        int64[4] v_per_view = {{-1, 1, 1, 2}},
         int64[3] v_flat = {{-1, 3, {size * size}}}, int64[4] v_square = {{-1, {size}, {size}, 3}},
         int64[2] v_parts = {{3, 1}}, float v_black = {{0}}, float v_white = {{255}}
     >
     {{
-        v_levels = Cast<to = 1>(square)
-        v_planes = Transpose<perm = [2, 0, 1]>(v_levels)
-        v_count = Shape<end = 1>(affine)
-        v_repeats = Concat<axis = 0>(v_count, v_ones)
-        v_copies = Expand(v_planes, v_repeats)
+        v_levels = Cast<to = 1>(squares)
+        v_planes = Transpose<perm = [0, 3, 1, 2]>(v_levels)
+        v_copies = Gather(v_planes, square_of)
 
         v_column_x = Gather<axis = 2>(affine, v_0)
         v_column_y = Gather<axis = 2>(affine, v_1)

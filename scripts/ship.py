@@ -6,6 +6,7 @@ from pathlib import Path
 
 from edge_uq.bundle import Bundle
 from edge_uq.export.inheritance import BEQUEST_FILE
+from edge_uq.homes import shipped_run
 from edge_uq.storage import staged_folder
 from edge_uq.training.runs import WEIGHTS_FILE, Run
 
@@ -18,16 +19,14 @@ def main() -> None:
     parser.add_argument("bundle", type=Path, nargs="?")
     arguments = parser.parse_args()
     record = Run.open(arguments.run).record
-    with staged_folder(REFERENCE / ("bsm-run" if record.recipe.loss == "bsm" else "run")) as draft:
+    with staged_folder(REFERENCE / (shipped_run(record.recipe.loss == "bsm").name)) as draft:
         record.model_copy(update={"data": None, "name": "reference"}).write(draft)
         for name in (WEIGHTS_FILE, BEQUEST_FILE):
             shutil.copyfile(arguments.run / name, draft / name)
     if arguments.bundle:
         bundle = Bundle.open(arguments.bundle)
         with staged_folder(REFERENCE / "bundle") as draft:
-            for name in bundle.manifest.files:
-                shutil.copyfile(arguments.bundle / name, draft / name)
-            Bundle(draft, bundle.manifest.model_copy(update={"name": "reference"})).seal(bundle.seen())
+            bundle.copy_to(draft, "reference").with_calibration("cpu", *bundle.calibration("cpu")).seal(bundle.seen())
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
+import functools
 import os
 import shutil
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +10,9 @@ from drawn import write_set
 from hypothesis import settings
 
 from edge_uq import Method, Predictor
+from edge_uq.backends import tensorrt_plans
+from edge_uq.backends.protocol import Capacity
+from edge_uq.calibration import agreement
 from edge_uq.cli.main import main
 from edge_uq.export.pipeline import export_runs
 from edge_uq.training.pipeline import train
@@ -48,6 +53,45 @@ def run(data, tiny_recipe, tmp_path_factory):
 @pytest.fixture(scope="session")
 def bundle(run, tmp_path_factory):
     return export_runs([run], tmp_path_factory.mktemp("bundles") / "tiny-both", Method.BOTH, T=8)
+
+
+@pytest.fixture(scope="session")
+def bundle_in(run, bundle, tmp_path_factory):
+    """The tiny run in a precision. Its 70 held-out images are too few for the gate, whose limits are widened here."""
+
+    @functools.cache
+    def exported(precision):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(agreement, "fewest_images", lambda precision: 70)
+            patch.setattr(agreement, "MOST_OOD_CHANGES", 0.1)
+            return export_runs([run], tmp_path_factory.mktemp("bundles") / precision, T=8, precision=precision)
+
+    return lambda precision: bundle if precision == "fp32" else exported(precision)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_cache(tmp_path_factory):
+    os.environ["EDGE_UQ_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def fake_gpu(monkeypatch, tmp_path):
+    bindings = pytest.importorskip("cuda.bindings")
+    import fake_cuda
+    import fake_tensorrt
+
+    fake_tensorrt.reset(fake_cuda.FakeCuda())
+    fake_tensorrt.state.cache = tmp_path / "cache"
+    monkeypatch.setattr(bindings, "runtime", fake_tensorrt.state.cuda)
+    monkeypatch.setitem(sys.modules, "tensorrt", fake_tensorrt)
+    monkeypatch.setenv("EDGE_UQ_CACHE", str(tmp_path / "cache"))
+    return fake_tensorrt.state
+
+
+@pytest.fixture
+def build_plan():
+    trt = pytest.importorskip("tensorrt_rtx")
+    return lambda graph: tensorrt_plans.build_plan(trt, graph, Capacity(images=8, views=128, rows=129))
 
 
 @pytest.fixture

@@ -9,7 +9,9 @@ import pytest
 from PIL import Image
 
 from edge_uq import Method, homes
-from edge_uq.backends.cuda import OneBatchBackend
+from edge_uq.backends.cuda import BoundSession
+from edge_uq.backends.one_batch import OneBatchBackend
+from edge_uq.backends.protocol import Capacity
 from edge_uq.backends.sessions import CPU, open_session
 from edge_uq.folders import find_images
 from edge_uq.images import working_square
@@ -19,7 +21,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples" / "images"
 
 
 def flagged(reference, images):
-    return np.array([reference.predict(image, method="single").ood for image in images])
+    return np.array([result.ood for result in reference.predict_many(images, method="single")])
 
 
 @pytest.mark.parametrize(("method", "samples"), [("both", 100), ("bsm", 1)])
@@ -47,7 +49,7 @@ def test_blank_and_glaring_frames_are_finite_and_not_accepted(reference, level):
 
 def test_the_gpu_graph_agrees_with_the_opencv_path(reference):
     bundle, square = reference.bundle, working_square(next(find_images(EXAMPLES)), 224)
-    graph = OneBatchBackend(open_session(bundle.folder / bundle.manifest.networks[0].sampler, CPU))
+    graph = OneBatchBackend(BoundSession(open_session(bundle.folder / "sampler-0.onnx", CPU), "cpu"), Capacity(1, 8, 9))
     found, expected = (s.draw(square, [Method.BOTH], 8) for s in (Sampler(bundle, "graph", [graph]), reference.sampler))
     # Logarithms, because the probabilities are saturated.
     found, expected = np.log(found.samples[Method.BOTH]), np.log(expected.samples[Method.BOTH])

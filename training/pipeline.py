@@ -12,10 +12,11 @@ from edge_uq.arrays import Integers
 from edge_uq.datasets import Example, class_numbers, read_labelled
 from edge_uq.errors import DataError, UsageError
 from edge_uq.folders import visible_entries
+from edge_uq.parts import Part
 from edge_uq.progress import Track, silent, some
 from edge_uq.spreadsheet import csv_line
 from edge_uq.storage import write_text
-from edge_uq.survey import Part, Surveyed, survey
+from edge_uq.survey import Surveyed, survey
 from edge_uq.training import noise
 from edge_uq.training.batches import Squares
 from edge_uq.training.loop import Trainer

@@ -8,12 +8,13 @@ import safetensors.torch
 import torch
 
 from edge_uq.errors import BundleError, UsageError
+from edge_uq.parts import Part, Seen
 from edge_uq.records import Record, read_versioned
 from edge_uq.storage import sha256, staged_file, write_text
-from edge_uq.survey import Part, Seen
 from edge_uq.training.networks import Classifier, build
 from edge_uq.training.recipes import Recipe
 
+RUN_VERSION = 1
 RUN_FILE = "run.json"
 WEIGHTS_FILE = "weights.safetensors"
 CHECKPOINT_FILE = "checkpoint.pt"
@@ -60,7 +61,7 @@ class Run:
     def open(cls, folder: Path) -> "Run":
         if not (folder / RUN_FILE).is_file():
             raise UsageError(f"{folder}: not a run (it has no {RUN_FILE}); `edge-uq train` makes one")
-        return cls(folder, read_versioned(RunRecord, folder / RUN_FILE))
+        return cls(folder, read_versioned(RunRecord, folder / RUN_FILE, RUN_VERSION))
 
     def network(self) -> Classifier:
         """The trained network, in evaluation mode."""

@@ -6,8 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from edge_uq.errors import DataError
+from edge_uq.parts import Part
 from edge_uq.progress import some
-from edge_uq.survey import Part, Surveyed
+from edge_uq.survey import Surveyed
 
 log = logging.getLogger(__name__)
 

@@ -1,50 +1,64 @@
 """The CPU back end: OpenCV draws the views, and single-thread workers run them one by one."""
 
-import os
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from edge_uq.arrays import Floats, Square
-from edge_uq.backends.protocol import Batch, Outputs
+from edge_uq.arrays import Floats, Squares
+from edge_uq.backends.protocol import Batch, Capacity, Outputs
 from edge_uq.backends.sessions import CPU, open_session
 from edge_uq.manifest import Network
-from edge_uq.views import render
+from edge_uq.views import paintable, render
+from edge_uq.workers import Workers
 
-# Each worker holds one view's activations, so this also bounds the memory.
-_MOST_THREADS = 8
-
-
-def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _MOST_THREADS)
+_MOST_VIEWS = 128
+_MOST_ROW_VALUES = 4 * 2**20
+# Enough that the workers seldom wait for the last view of a run.
+_IMAGES_PER_WORKER = 8
 
 
 class CpuBackend:
-    def __init__(self, folder: Path, network: Network, threads: int | None = None) -> None:
-        threads = threads or usable_cores()
-        self._narrow = open_session(folder / network.backbone, CPU)
-        # One view alone cannot be shared out between workers, so it gets a session that uses all cores.
-        self._wide = open_session(folder / network.backbone, CPU, threads) if threads > 1 else self._narrow
+    def __init__(self, folder: Path, network: Network, workers: Workers) -> None:
+        rows = max(1, _MOST_ROW_VALUES // network.row_size)
+        self.capacity = Capacity(_IMAGES_PER_WORKER * workers.count, _MOST_VIEWS, rows)
+        self._graph, self._workers = folder / network.backbone, workers
+        self._narrow = open_session(self._graph, CPU)
         self._head = open_session(folder / network.head, CPU)
         self._shared = [output.name for output in self._narrow.get_outputs()]
-        self._workers = ThreadPoolExecutor(threads, "edge-uq")
+        self._wide: Any = None
+        self._wide_turn = threading.Lock()
 
-    def run(self, square: Square, batch: Batch) -> Outputs:
-        source = square.astype(np.float32)
-        if len(batch.views) == 1:
-            return self._one_view(self._wide, source, batch, 0)
-        parts = list(
-            self._workers.map(lambda v: self._one_view(self._narrow, source, batch, v), range(len(batch.views)))
+    def widen(self) -> None:
+        """Open a second session, which spreads a lone view over all cores. That pays from about twenty images on."""
+        if self._workers.count > 1 and self._wide is None:
+            self._wide = open_session(self._graph, CPU, self._workers.count)
+
+    def run(self, squares: Squares, batch: Batch) -> Outputs:
+        views = len(batch.views)
+        if self._wide and len(squares) * views == 1:
+            with self._wide_turn:
+                parts = [self._one_view(self._wide, squares[0], batch, 0)]
+        else:
+            sources = [paintable(square) for square in squares] if views > 1 else squares
+            jobs = product(sources, range(views))
+            parts = list(self._workers.map(lambda job: self._one_view(self._narrow, job[0], batch, job[1]), jobs))
+        probabilities, features, statistics = zip(*parts, strict=True)
+        return Outputs(
+            np.concatenate(probabilities).reshape(len(squares), len(batch.view_of), -1),
+            np.stack(features[::views]),
+            np.stack(statistics[::views]),
         )
-        return Outputs(np.concatenate([part.probabilities for part in parts]), parts[0].features, parts[0].statistics)
 
-    def _one_view(self, backbone: Any, source: Floats, batch: Batch, view: int) -> Outputs:
-        start, stop = np.searchsorted(batch.view_of, (view, view + 1))
-        shared = backbone.run(None, {"views": render(source, batch.views[view : view + 1])})
+    def close(self) -> None:
+        self._narrow = self._wide = self._head = None
+
+    def _one_view(self, backbone: Any, source: Floats, batch: Batch, view: int) -> list[Floats]:
+        start, stop = batch.view_of.searchsorted((view, view + 1))
+        shared = backbone.run(self._shared, {"views": render(source, batch.views[view : view + 1])})
         feed = dict(zip(self._shared, shared, strict=True))
         feed |= {name: masks[start:stop] for name, masks in batch.masks.items()}
         feed["view_of"] = np.zeros(stop - start, np.int64)
-        return Outputs(*self._head.run(["probabilities", "features", "statistics"], feed))
+        return self._head.run(["probabilities", "features", "statistics"], feed)

@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from edge_uq.arrays import Floats, Integers, Square
+from edge_uq.arrays import Floats, Integers, Squares
+from edge_uq.manifest import Network
+from edge_uq.methods import MAX_T
 from edge_uq.views import Views
 
 
 @dataclass(frozen=True)
 class Batch:
-    """R forward passes over V views of one image."""
+    """R forward passes over V views. Every image of a run gets the same ones."""
 
     views: Views
     view_of: Integers
@@ -21,12 +23,36 @@ class Batch:
 @dataclass(frozen=True)
 class Outputs:
     probabilities: Floats
-    """(R, classes)"""
+    """(N, R, classes)"""
     features: Floats
-    """(D,): what the last layer saw in the first row."""
+    """(N, D): what the last layer saw in each image's first row."""
     statistics: Floats
-    """(K,): the early stages' channel means and log deviations in the first row."""
+    """(N, K): the early stages' channel means and log deviations in each image's first row."""
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The most that one run may hold, counting the views and rows of all its images."""
+
+    images: int
+    views: int
+    rows: int
+
+    @classmethod
+    def on_gpu(cls, network: Network, views: int) -> "Capacity":
+        """Each view may have a row, and the plain one two. More fit where the part behind the first mask is small."""
+        return cls(min(views, 64), views, max(views + 1, min(MAX_T + 1, views * 2**17 // network.row_size)))
+
+    def halved(self) -> "Capacity":
+        return Capacity(*(max(1, most // 2) for most in (self.images, self.views, self.rows)))
 
 
 class Backend(Protocol):
-    def run(self, square: Square, batch: Batch) -> Outputs: ...
+    """Runs one network. It may be called from several threads."""
+
+    capacity: Capacity
+
+    def run(self, squares: Squares, batch: Batch) -> Outputs:
+        """Raises DeviceMemoryError if a smaller run might succeed."""
+
+    def close(self) -> None: ...

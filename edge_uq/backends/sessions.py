@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from edge_uq.errors import BackendError, MissingExtraError
 
 # ONNX Runtime reads this when it is imported. Without it, it stores a device id and sends telemetry.
@@ -23,17 +25,21 @@ def runtime() -> Any:
     return onnxruntime
 
 
-def open_session(graph: Path, provider: str, threads: int = 1, **provider_options: str) -> Any:
+def open_session(graph: Path | bytes, provider: str, threads: int = 1, **provider_options: str) -> Any:
     ort = runtime()
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
     # Idle threads would otherwise spin between calls, on cores that other sessions and the host need.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Without VNNI, which came with Ice Lake, an x86 core's INT8 sums can overflow. This takes a slower, exact kernel.
+    if "AVX512_ICL" not in np.show_config(mode="dicts")["SIMD Extensions"].get("found", ()):
+        options.add_session_config_entry("session.x64quantprecision", "1")
     try:
-        session = ort.InferenceSession(str(graph), options, [(provider, provider_options)], enable_fallback=0)
+        session = ort.InferenceSession(graph, options, [(provider, provider_options)], enable_fallback=0)
     except Exception as error:  # ONNX Runtime's errors share no narrower base.
-        raise BackendError(f"{graph}: ONNX Runtime cannot open it on {provider}: {error}") from error
+        name = graph if isinstance(graph, Path) else "the graph"
+        raise BackendError(f"{name}: ONNX Runtime cannot open it on {provider}: {error}") from error
     # Asked for a GPU that is not there, ONNX Runtime gives a working CPU session.
     if session.get_providers()[0] != provider:
         raise BackendError(f"{provider} did not start; check the GPU's driver, CUDA and cuDNN, or use --backend cpu")

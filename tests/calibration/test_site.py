@@ -6,7 +6,7 @@ from PIL import Image
 from edge_uq import Method, Predictor, Reason
 from edge_uq.calibration.site import calibrate
 from edge_uq.errors import DataError
-from edge_uq.survey import Part
+from edge_uq.parts import Part
 
 CAMERA = (0.8, 0.85, 0.9)
 NEW = [blob(label, seed, camera=CAMERA) for label in ("mel", "nv") for seed in range(5000, 5020)]

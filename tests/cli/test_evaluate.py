@@ -9,7 +9,7 @@ from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
 from edge_uq.calibration.evaluation import evaluate
 from edge_uq.calibration.scoring import score
-from edge_uq.survey import Part
+from edge_uq.parts import Part
 
 MARKUP = "<img src=x onerror=alert(1)> $\\frac$"
 

@@ -33,8 +33,7 @@ class DropoutInTheMiddle(nn.Module):
 def exported(masked, folder):
     files = {name: f"{name}.onnx" for name in ("backbone", "head", "sampler")}
     network = Network(**files, weights="weights.bin", masks=masked.masks, provenance={})
-    write_graphs(to_onnx(masked), network, folder)
-    return network
+    return write_graphs(to_onnx(masked), network, folder)
 
 
 def test_the_graphs_are_plain_valid_onnx_without_randomness_or_paths(bundle):
@@ -76,11 +75,12 @@ def test_dropout_in_the_middle_is_kept_and_parity_can_fail(tmp_path):
     masked = MaskedNetwork(DropoutInTheMiddle(), [], 16)
     assert [(spec.shape, spec.rate) for spec in masked.masks] == [((6, 1, 1), 0.3), ((6,), 0.5)]
     network = exported(masked, tmp_path)
-    assert check_parity(masked, network, FINETUNE.views, tmp_path) < 1e-5
+    assert check_parity(masked.logits, network, 16, FINETUNE.views, tmp_path) < 1e-5
+    assert (network.head_size, masked.branches_at_first_mask()) == (6 * 7 * 7, False)
     with torch.no_grad():
         masked.network.last.bias += 1e-3
-    with pytest.raises(ExportError, match="differs from PyTorch"):
-        check_parity(masked, network, FINETUNE.views, tmp_path)
+    with pytest.raises(ExportError, match="differs from the original"):
+        check_parity(masked.logits, network, 16, FINETUNE.views, tmp_path)
 
 
 @pytest.mark.parametrize(("arch", "dropout"), [("test_resnet", 0), ("test_vit", 0.2), ("test_convnext", 0.2)])
@@ -88,7 +88,7 @@ def test_other_timm_families_export(tmp_path, arch, dropout):
     network = build(FINETUNE.changed(arch=arch, size=32, dropout=dropout), 3, pretrained=False)
     masked = MaskedNetwork(network, [(stage.end, stage.channels) for stage in network.stages()[:3]], 32)
     assert len(masked.masks) == (dropout > 0)
-    assert check_parity(masked, exported(masked, tmp_path), FINETUNE.views, tmp_path) < 1e-4
+    assert check_parity(masked.logits, exported(masked, tmp_path), 32, FINETUNE.views, tmp_path) < 1e-4
 
 
 def test_statistics_are_channel_means_and_log_deviations():

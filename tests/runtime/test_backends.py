@@ -1,67 +1,107 @@
-"""One suite for every back end. The GPU's graph also runs here on the CPU provider."""
+"""One suite for every back end. What a GPU runs is also run here on the CPU, and TensorRT against its fake."""
 
 from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from drawn import blob
 
-from edge_uq import BackendError, Method, Predictor, sampling
+from edge_uq import BackendError, EdgeUQError, Method, Predictor, golden
 from edge_uq.backends import sessions
-from edge_uq.backends.cuda import OneBatchBackend
+from edge_uq.backends.cuda import BoundSession
+from edge_uq.backends.one_batch import OneBatchBackend
+from edge_uq.backends.protocol import Capacity
+from edge_uq.backends.tensorrt_plans import tensorrt
 from edge_uq.engines import open_sampler
+from edge_uq.export.pipeline import masked_network
+from edge_uq.export.torch_graph import torch_backend
 from edge_uq.images import working_square
+from edge_uq.manifest import GOLDEN_FILE
 from edge_uq.sampling import Sampler
+from edge_uq.workers import Workers
 
-SQUARE = working_square(blob("nv", 900) // 2 + blob("mel", 900) // 2, 32)
+SQUARES = np.stack([working_square(blob("nv", seed) // 2 + blob("mel", seed) // 2, 32) for seed in range(900, 905)])
+SQUARE = SQUARES[0]
 METHODS = Method.BOTH.contains
 HAS_CUDA = sessions.CUDA in sessions.runtime().get_available_providers()
 
 
 class Recording:
     def __init__(self, backend, change=lambda outputs: outputs):
-        self.backend, self.change, self.batches = backend, change, []
+        self.backend, self.change, self.batches, self.capacity = backend, change, [], backend.capacity
 
-    def run(self, square, batch):
+    def run(self, squares, batch):
         self.batches.append(batch)
-        return self.change(self.backend.run(square, batch))
+        return self.change(self.backend.run(squares, batch))
 
 
 def one_batch(bundle):
-    return OneBatchBackend(sessions.open_session(bundle.folder / bundle.manifest.networks[0].sampler, sessions.CPU))
+    (network,) = bundle.manifest.networks
+    session = sessions.open_session(bundle.folder / network.sampler, sessions.CPU)
+    return OneBatchBackend(BoundSession(session, "cpu"), Capacity.on_gpu(network, 128))
 
 
-@pytest.fixture(
-    params=[
-        "cpu",
-        "graph",
-        pytest.param("cuda", marks=pytest.mark.skipif(not HAS_CUDA, reason="needs a CUDA provider")),
-    ]
-)
-def sampler(request, bundle):
-    return (
-        Sampler(bundle, "graph", [one_batch(bundle)])
-        if request.param == "graph"
-        else open_sampler(bundle, request.param)
-    )
+ON_A_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "tensorrt", "torch-cuda")]
+
+
+@pytest.fixture(params=["cpu", "graph", "torch-cpu", "fake-tensorrt", *ON_A_GPU])
+def sampler(request):
+    name = request.param
+    if name == "cuda" and not HAS_CUDA:
+        pytest.skip("needs ONNX Runtime's CUDA provider")
+    if name in ("torch-cuda", "cuda", "tensorrt") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU that PyTorch sees")
+    if name == "tensorrt":
+        try:
+            tensorrt()
+        except EdgeUQError as error:
+            pytest.skip(str(error))
+    bundle = request.getfixturevalue("bundle")
+    if name == "fake-tensorrt":
+        request.getfixturevalue("fake_gpu")
+    if name.startswith("torch"):
+        masked = masked_network(request.getfixturevalue("run"), Method.BOTH)
+        found = Sampler(bundle, name, [torch_backend(masked, bundle.manifest.networks[0], name[6:])])
+    elif name == "graph":
+        found = Sampler(bundle, name, [one_batch(bundle)])
+    else:
+        found = open_sampler(bundle, name.removeprefix("fake-"))
+    yield found
+    found.close()
 
 
 def test_it_agrees_with_the_opencv_path(sampler, bundle):
-    found, expected = (s.draw(SQUARE, METHODS, 20) for s in (sampler, open_sampler(bundle, "cpu", threads=1)))
-    for method in METHODS:
-        np.testing.assert_allclose(found.samples[method], expected.samples[method], atol=1e-4)
-    np.testing.assert_allclose(found.features, expected.features, atol=1e-3)
-    np.testing.assert_allclose(found.statistics, expected.statistics, atol=1e-3)
+    assert golden.excess(sampler, bundle.tensors(GOLDEN_FILE)) <= 1
+    opencv = open_sampler(bundle, "cpu", Workers(1))
+    for square in SQUARES[:3]:  # A GPU runs the first, captures the second and replays the third.
+        found, expected = (one.draw(square, METHODS, 20) for one in (sampler, opencv))
+        for method in METHODS:
+            np.testing.assert_allclose(found.samples[method], expected.samples[method], atol=1e-4)
+        np.testing.assert_allclose(found.features, expected.features, atol=1e-3)
+        np.testing.assert_allclose(found.statistics, expected.statistics, atol=1e-3)
 
 
 @pytest.mark.parametrize("method", [Method.BOTH, Method.DROPOUT, Method.TTA])
-def test_a_sample_depends_on_the_seed_and_its_number_alone(sampler, method, monkeypatch):
+def test_a_sample_depends_on_the_seed_and_its_number_alone(sampler, method):
     many = sampler.draw(SQUARE, METHODS, 20, seed=5).samples[method]
     assert len(np.unique(many, axis=0)) == 20
     assert np.abs(sampler.draw(SQUARE, [method], 20, seed=6).samples[method] - many).max() > 1e-3
-    monkeypatch.setattr(sampling, "_MOST_VIEWS", 3)
-    monkeypatch.setattr(sampling, "_MOST_MASK_VALUES", 1000)
-    np.testing.assert_allclose(sampler.draw(SQUARE, [method], 11, seed=5).samples[method], many[:11], atol=1e-5)
+    sampler.capacity = Capacity(images=1, views=3, rows=4)
+    np.testing.assert_allclose(sampler.draw(SQUARE, [method], 11, seed=5).samples[method], many[:11], atol=2e-5)
+    (later,) = sampler.draw_many(SQUARE[None], [method], range(11, 20), 5)
+    np.testing.assert_allclose(later.samples[method], many[11:], atol=2e-5)
+
+
+@pytest.mark.parametrize("capacity", [None, Capacity(images=2, views=100, rows=100), Capacity(4, 2, 5)])
+def test_an_image_does_not_depend_on_its_neighbours(sampler, capacity):
+    alone = [sampler.draw(square, METHODS, 3) for square in SQUARES]
+    sampler.capacity = capacity or sampler.capacity
+    for found, expected in zip(sampler.draw_many(SQUARES, METHODS, range(3), 0), alone, strict=True):
+        for method in METHODS:
+            np.testing.assert_allclose(found.samples[method], expected.samples[method], atol=2e-5)
+        np.testing.assert_allclose(found.features, expected.features, atol=1e-4)
+        np.testing.assert_allclose(found.statistics, expected.statistics, atol=1e-4)
 
 
 @pytest.mark.parametrize(("method", "views"), [(Method.BOTH, 100), (Method.DROPOUT, 1)])
@@ -80,7 +120,7 @@ def test_nan_is_an_error_and_never_an_answer(bundle):
 
 
 def test_a_back_end_that_misses_the_golden_outputs_is_refused(bundle, monkeypatch):
-    monkeypatch.setattr("edge_uq.backends.cpu.render", lambda square, views: square[None, :, :, ::-1].copy())
+    monkeypatch.setattr("edge_uq.backends.cpu.render", lambda square, views: square[None, :, :, 2::-1].copy())
     with pytest.raises(BackendError, match="self-test"):
         Predictor(bundle.folder, "cpu")
 

@@ -7,7 +7,8 @@ from PIL import Image
 from edge_uq.datasets import read_examples, read_labelled
 from edge_uq.errors import DataError
 from edge_uq.label_files import read_rows
-from edge_uq.survey import Part, parts_seen, survey
+from edge_uq.parts import Part
+from edge_uq.survey import parts_seen, survey
 
 CLEAN = "lesion_id,image_id,dx\nL1,007,mel\nL2,NA,nv\nL2,größe,nv\n"
 EXPECTED = [("images/007.jpg", "mel", "l1"), ("images/NA.JPG", "nv", "l2"), ("images/größe.png", "nv", "l2")]

@@ -6,7 +6,8 @@ import pytest
 from edge_uq.datasets import Example
 from edge_uq.errors import DataError
 from edge_uq.label_files import read_rows
-from edge_uq.survey import Part, Surveyed
+from edge_uq.parts import Part
+from edge_uq.survey import Surveyed
 from edge_uq.training.splits import split
 
 

@@ -8,8 +8,8 @@ import torch
 from edge_uq import BundleError, UsageError
 from edge_uq.datasets import class_numbers, read_labelled
 from edge_uq.images import working_square
+from edge_uq.parts import Part
 from edge_uq.progress import silent
-from edge_uq.survey import Part
 from edge_uq.training.batches import Squares, epoch_batches
 from edge_uq.training.loop import rate_factor
 from edge_uq.training.networks import build

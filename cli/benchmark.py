@@ -1,0 +1,82 @@
+"""`edge-uq benchmark`"""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from edge_uq import homes
+from edge_uq.bundle import Bundle
+from edge_uq.cli import console
+from edge_uq.engines import BackendName, installed_backends
+from edge_uq.errors import BackendError, UsageError
+from edge_uq.folders import image_files
+from edge_uq.methods import Method, check_samples
+from edge_uq.records import Word
+
+
+class Format(Word):
+    TABLE = "table"
+    JSONL = "jsonl"
+
+
+def benchmark(
+    images: Annotated[
+        list[Path] | None, typer.Argument(metavar="[PATH]...", help="Images like yours. Default: a drawn picture.")
+    ] = None,
+    model: Annotated[
+        list[Path] | None, typer.Option(metavar="BUNDLE", help="Repeat it to compare precisions. Default: as infer.")
+    ] = None,
+    method: Annotated[list[Method] | None, typer.Option(case_sensitive=False, help="Default: all it serves.")] = None,
+    samples: Annotated[
+        list[int] | None, typer.Option("--T", "-T", metavar="N", help="Default: adaptive, 16 and 100.")
+    ] = None,
+    backend: Annotated[
+        list[BackendName] | None, typer.Option(case_sensitive=False, help="Default: all that work here.")
+    ] = None,
+    seconds: Annotated[float, typer.Option(min=0, max=3600, help="For each latency, and each throughput.")] = 1,
+    layout: Annotated[Format, typer.Option("--format", case_sensitive=False, help="Of the output.")] = Format.TABLE,
+) -> None:
+    """Measure latency, throughput and peak memory on this machine.
+
+    Example: edge-uq benchmark --method both --T 16
+    """
+    from edge_uq import timing
+
+    for count in samples or []:
+        check_samples(count)
+    files = image_files(images or [])
+    bundles = [Bundle.open(folder) for folder in model or [homes.default_bundle()]]
+    for manifest in (bundle.manifest for bundle in bundles):
+        if unserved := [one for one in method or [] if one not in manifest.methods]:
+            raise UsageError(f"{manifest.name} does not serve {unserved[0]}; it serves {', '.join(manifest.methods)}")
+    timings: list[timing.Timing] = []
+    for bundle in bundles:
+        for name in backend or installed_backends():
+            cases = timing.cases(bundle, name, method, samples)
+            try:
+                for case in console.track(cases, f"Timing {bundle.manifest.name} on {name}"):
+                    timings.append(timing.measure_apart(case, files, seconds))
+                    if layout is Format.JSONL:
+                        print(json.dumps(asdict(timings[-1])), flush=True)
+            except BackendError as error:
+                if backend:
+                    raise
+                console.log.warning("%s is left out: %s", name, error)
+    if not timings:
+        raise BackendError("no back end works here")
+    if layout is Format.TABLE:
+        header = ("model", "precision", "backend", "method", "T", "p50 ms", "p95 ms", "runs", "images/s", "peak MB")
+        rows = [
+            (
+                *(one.model, one.precision, one.backend, one.method),
+                f"adaptive ({one.samples:.1f})" if one.adaptive else f"{one.samples:g}",
+                *(f"{one.p50_ms:.1f}", f"{one.p95_ms:.1f}", one.runs, f"{one.images_per_second:.1f}"),
+                ("-" if one.peak_mb is None else f"{one.peak_mb:.0f}")
+                + (f" + {one.gpu_mb:.0f} GPU" if one.gpu_mb else ""),
+            )
+            for one in timings
+        ]
+        print(console.columns([header, *rows]))
