@@ -48,9 +48,7 @@ def inspect(
     print(columns(rows))
     if not manifest.calibrations:
         print("\nNot calibrated: every image is referred.")
-    for backend in manifest.calibrations:
-        calibration, _ = opened.calibration(backend)
-        assert calibration is not None
+    for backend, (calibration, _) in opened.calibrations.items():
         print(f"\nCalibration on {printable(calibration.build or backend)}: {_origin(calibration)}")
         print(_overview(calibration, samples))
         if (shown := method or manifest.methods[0]).procedure in calibration.procedures:

@@ -1,5 +1,7 @@
 """The `edge-uq` program."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -36,6 +38,9 @@ def _program(
 def main(arguments: list[str] | None = None) -> None:
     """Exits with 0, with 1 when something failed, or with 2 for a wrong call."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    # Each of these saves a tenth of a short command's time: a search of all installed packages, and a last collection.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
+    atexit.register(gc.freeze)
     console.show_messages()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

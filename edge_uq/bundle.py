@@ -1,5 +1,6 @@
 """A bundle: the folder that is copied to the device."""
 
+import functools
 import json
 import shutil
 from dataclasses import dataclass
@@ -45,16 +46,25 @@ class Bundle:
     def seen(self) -> Seen:
         return {Part(part): known for part, known in json.loads((self.folder / SEEN_FILE).read_bytes()).items()}
 
+    @functools.cached_property
+    def calibrations(self) -> dict[str, tuple[Calibration, Distances]]:
+        """By the back end that measured them."""
+        return {
+            backend: (
+                Calibration.model_validate_json((self.folder / files.thresholds).read_bytes()),
+                Distances.from_tensors(self.tensors(files.distances)),
+            )
+            for backend, files in self.manifest.calibrations.items()
+        }
+
     def calibration(self, backend: str, build: str | None = None) -> tuple[Calibration, Distances] | tuple[None, None]:
         """The calibration measured on this back end and build or else, marked as inherited, the one that there is."""
-        calibrations = self.manifest.calibrations
-        files = calibrations.get(backend) or next(iter(calibrations.values()), None)
-        if files is None:
+        if not self.calibrations:
             return None, None
-        calibration = Calibration.model_validate_json((self.folder / files.thresholds).read_bytes())
-        if backend not in calibrations or (build and build != calibration.build):
+        calibration, distances = self.calibrations.get(backend) or next(iter(self.calibrations.values()))
+        if backend not in self.calibrations or (build and build != calibration.build):
             calibration = calibration.model_copy(update={"inherited": True})
-        return calibration, Distances.from_tensors(self.tensors(files.distances))
+        return calibration, distances
 
     def with_calibration(self, backend: str, calibration: Calibration, distances: Distances) -> "Bundle":
         """Write a calibration into a bundle that is being built."""

@@ -6,6 +6,8 @@ import numpy as np
 
 from edge_uq.arrays import Floats
 
+_BAND = 320
+
 
 def unit_length(features: Floats) -> Floats:
     return features / np.maximum(np.linalg.norm(features, axis=-1, keepdims=True), 1e-12)
@@ -23,7 +25,11 @@ class Mahalanobis:
     def __call__(self, points: Floats) -> Floats:
         """The distance from each of (..., D) points to its nearest centre."""
         # Not a matrix product: its threads would go on spinning, on the cores that the next image needs.
-        whitened = np.vecdot(self.whitening, (points - self.origin).astype(np.float32)[..., None, :])
+        centred = (points - self.origin).astype(np.float32)[..., None, :]
+        # In bands, to pass over most of the upper triangle's zeros: reading the matrix is what takes the time.
+        ends = range(_BAND, len(self.origin) + _BAND, _BAND)
+        bands = [np.vecdot(self.whitening[end - _BAND : end, :end], centred[..., :end]) for end in ends]
+        whitened = np.concatenate(bands, axis=-1)
         return np.linalg.norm(whitened[..., None, :] - self.centres, axis=-1).min(axis=-1)
 
     def tensors(self, name: str) -> dict[str, Floats]:

@@ -39,27 +39,37 @@ def installed_backends() -> list[BackendName]:
     return found
 
 
+def candidates(backend: str) -> list[BackendName]:
+    """What to try, in order, with its library imported. A named back end never falls back."""
+    if (name := BackendName.named(backend)) is BackendName.AUTO:
+        return installed_backends()
+    if name is not BackendName.TENSORRT:
+        runtime()
+    return [name]
+
+
 def open_sampler(bundle: Bundle, backend: str = "auto", workers: Workers | None = None) -> Sampler:
-    """A self-tested sampler. `auto` takes the fastest that works; a named back end never falls back."""
-    backend = BackendName.named(backend)
-    if backend == BackendName.AUTO:
-        return open_first(bundle, installed_backends(), workers)
-    if backend == BackendName.TENSORRT:
+    return open_first(bundle, candidates(backend), workers)
+
+
+def open_first(bundle: Bundle, backends: list[BackendName], workers: Workers | None = None) -> Sampler:
+    """A sampler on the first back end that starts and passes its self-test."""
+    for backend in backends[:-1]:
+        try:
+            return _open(bundle, backend, workers)
+        except (BackendError, MissingExtraError) as error:
+            log.warning("not using %s: %s", backend, error)
+    return _open(bundle, backends[-1], workers)
+
+
+def _open(bundle: Bundle, backend: BackendName, workers: Workers | None) -> Sampler:
+    if backend is BackendName.TENSORRT:
         return _open_tensorrt(bundle)
-    if backend == BackendName.CUDA:
+    if backend is BackendName.CUDA:
         from edge_uq.backends.cuda import open_cuda
 
         return _tested(bundle, Sampler(bundle, "cuda", [open_cuda(bundle.folder, n) for n in bundle.manifest.networks]))
     return _tested(bundle, untested_cpu(bundle, workers))
-
-
-def open_first(bundle: Bundle, backends: list[BackendName], workers: Workers | None = None) -> Sampler:
-    for backend in backends[:-1]:
-        try:
-            return open_sampler(bundle, backend, workers)
-        except (BackendError, MissingExtraError) as error:
-            log.warning("not using %s: %s", backend, error)
-    return open_sampler(bundle, backends[-1], workers)
 
 
 def untested_cpu(bundle: Bundle, workers: Workers | None = None) -> Sampler:

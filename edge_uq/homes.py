@@ -1,6 +1,6 @@
 """Where runs and bundles are found when none is named."""
 
-from importlib import resources
+from importlib.util import find_spec
 from pathlib import Path
 
 from edge_uq.errors import UsageError
@@ -12,7 +12,9 @@ MODELS = Path("models")
 
 
 def shipped(name: str) -> Path:
-    return Path(str(resources.files("edge_uq.reference"))) / name
+    package = find_spec("edge_uq.reference")
+    assert package and package.origin
+    return Path(package.origin).parent / name
 
 
 def shipped_run(bsm: bool) -> Path:

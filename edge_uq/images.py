@@ -9,7 +9,7 @@ from typing import BinaryIO, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from edge_uq import dicom
 from edge_uq.arrays import Square
@@ -84,7 +84,8 @@ def _shrink(image: Image.Image, size: int) -> Square:
     image = _opaque(_eight_bit(image))
     side = min(image.size)
     left, top = (image.width - side) // 2, (image.height - side) // 2
-    image = image.resize((size, size), Image.Resampling.LANCZOS, box=(left, top, left + side, top + side))
+    if image.size != (size, size):
+        image = image.resize((size, size), Image.Resampling.LANCZOS, box=(left, top, left + side, top + side))
     return np.asarray(_srgb(image, profile))
 
 
@@ -113,6 +114,8 @@ def _opaque(image: Image.Image) -> Image.Image:
 
 def _srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     if profile:
+        from PIL import ImageCms
+
         try:
             source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
             # Editors leave an RGB profile on a picture that they turn grey.
@@ -121,4 +124,4 @@ def _srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
             image = ImageCms.profileToProfile(image, source, ImageCms.createProfile("sRGB"), outputMode="RGB") or image
         except (OSError, ImageCms.PyCMSError) as error:
             raise ImageError(f"its colour profile cannot be applied ({error}); save it as sRGB") from error
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")

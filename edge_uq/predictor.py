@@ -2,30 +2,33 @@
 
 import os
 import threading
-from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Literal, overload
 
 import numpy as np
+from PIL import Image
 
 from edge_uq import budget, homes
 from edge_uq.arrays import Square
 from edge_uq.backends.cpu import CpuBackend
 from edge_uq.bundle import Bundle
-from edge_uq.engines import open_sampler
+from edge_uq.engines import candidates, open_first
 from edge_uq.errors import BackendError, EdgeUQError, ImageError, UsageError, check_whole
 from edge_uq.golden import drawn_picture
 from edge_uq.images import Channels, ImageSource, source_path, working_square
 from edge_uq.methods import DEFAULT_T, Method, check_samples
 from edge_uq.result import Result
+from edge_uq.sampling import Drawn
 from edge_uq.stopping import StoppingRule
 from edge_uq.verdict import Judge
-from edge_uq.workers import Workers
+from edge_uq.workers import Workers, ahead
+
+_Decoded = tuple[str | None, Square | ImageError]
 
 
 @dataclass(frozen=True)
@@ -56,10 +59,14 @@ class Predictor:
         """Without `warm_up` it starts sooner, and single images take longer."""
         if threads is not None:
             check_whole("threads", threads, 1, 1024)
-        self.bundle = Bundle.open(Path(bundle))
-        self.name, self.classes = self.bundle.manifest.name, self.bundle.manifest.classes
         self._workers = Workers(threads)
-        self.sampler = open_sampler(self.bundle, backend, self._workers)
+        # The files are checked while the back end's library loads, and the calibration is read while the graphs open.
+        opening = self._workers.submit(Bundle.open, Path(bundle))
+        backends = candidates(backend)
+        self.bundle = opening.result()
+        self.name, self.classes = self.bundle.manifest.name, self.bundle.manifest.classes
+        self._workers.submit(lambda: (self.bundle.calibrations, Image.preinit()))
+        self.sampler = open_first(self.bundle, backends, self._workers)
         self.backend = self.sampler.backend
         calibration = self.bundle.calibration(self.backend, self.sampler.build)
         self.judge = Judge(self.name, self.backend, self.classes, *calibration)
@@ -101,9 +108,9 @@ class Predictor:
         take one pass. `method` defaults to the one that the bundle was exported with.
         """
         settings = self.settings(T, method, seed)
-        square = working_square(image, self.bundle.manifest.size, channels)
+        decoded: list[_Decoded] = [(source_path(image), working_square(image, self.bundle.manifest.size, channels))]
         with self._in_use():
-            (answer,) = self._answers([(source_path(image), square)], settings)
+            (answer,) = self._judge(decoded, self._draw(decoded, settings), settings)
         if isinstance(answer, EdgeUQError):
             raise answer
         return answer
@@ -194,53 +201,53 @@ class Predictor:
     def _stream(
         self, images: Iterator[ImageSource], settings: Settings, channels: Channels, return_errors: bool
     ) -> Iterator[Result | EdgeUQError]:
-        def decode(image: ImageSource) -> Square | ImageError:
+        def decode(image: ImageSource) -> _Decoded:
             try:
-                return working_square(image, self.bundle.manifest.size, channels)
+                return source_path(image), working_square(image, self.bundle.manifest.size, channels)
             except ImageError as error:
-                return error
+                return source_path(image), error
 
-        first_round = settings.rule.checkpoints[0] if settings.rule else settings.samples
-        together = self.sampler.images_at_once(settings.method, first_round)
-        ahead: deque[tuple[str | None, Future[Square | ImageError]]] = deque()
-        while True:
-            for image in islice(images, together + max(together, self._workers.count) - len(ahead)):
-                with self._in_use():
-                    ahead.append((source_path(image), self._workers.submit(decode, image)))
-                if not isinstance(image, str | bytes | os.PathLike):
-                    ahead[-1][1].result()  # The caller may fill the same array again, or close the PIL image.
-            if not ahead:
-                return
-            group = [ahead.popleft() for _ in range(min(together, len(ahead)))]
+        def answer(group: list[ImageSource | _Decoded]) -> list[Result | EdgeUQError]:
             with self._in_use():
-                answers = self._answers([(path, decoded.result()) for path, decoded in group], settings)
-            for answer in answers:
-                if isinstance(answer, EdgeUQError) and not return_errors:
-                    raise answer
-                yield answer
+                decoded = self._workers.share(lambda one: one if isinstance(one, tuple) else decode(one), group)
+                return list(self._judge(decoded, self._draw(decoded, settings), settings))
 
-    def _answers(
-        self, images: list[tuple[str | None, Square | ImageError]], settings: Settings
-    ) -> list[Result | EdgeUQError]:
-        method, drawn = settings.method, []
-        if readable := [square for _, square in images if not isinstance(square, ImageError)]:
-            if settings.rule:
-                drawn = self.sampler.settle(np.stack(readable), method, settings.rule, settings.seed)
-            else:
-                drawn = self.sampler.draw_many(np.stack(readable), [method], range(settings.samples), settings.seed)
-        answers: list[Result | EdgeUQError] = []
+        def groups() -> Iterator[Future[list[Result | EdgeUQError]]]:
+            first_round = settings.rule.checkpoints[0] if settings.rule else settings.samples
+            together = self.sampler.images_at_once(settings.method, first_round)
+            # Pixels are taken at once: the caller may fill the same array again, or close the PIL image.
+            taken = (image if isinstance(image, str | bytes | os.PathLike) else decode(image) for image in images)
+            while group := list(islice(taken, together)):
+                with self._in_use():
+                    future = self._workers.submit(answer, group)
+                yield future
+
+        with closing(ahead(groups(), self._workers.count + 1)) as futures:
+            for found in (found for future in futures for found in future.result()):
+                if isinstance(found, EdgeUQError) and not return_errors:
+                    raise found
+                yield found
+
+    def _draw(self, images: list[_Decoded], settings: Settings) -> list[Drawn]:
+        if not (readable := [square for _, square in images if not isinstance(square, ImageError)]):
+            return []
+        if settings.rule:
+            return self.sampler.settle(np.stack(readable), settings.method, settings.rule, settings.seed)
+        return self.sampler.draw_many(np.stack(readable), [settings.method], range(settings.samples), settings.seed)
+
+    def _judge(self, images: list[_Decoded], drawn: list[Drawn], settings: Settings) -> Iterator[Result | EdgeUQError]:
+        method, waiting = settings.method, iter(drawn)
         for path, square in images:
             if isinstance(square, ImageError):
-                answers.append(square)
+                yield square
                 continue
-            one = drawn.pop(0)
+            one = next(waiting)
             try:
                 one.check_finite(self.backend)
             except BackendError as error:
-                answers.append(BackendError(f"{path or 'image'}: {error}"))
+                yield BackendError(f"{path or 'image'}: {error}")
                 continue
             result = self.judge.result(
                 method, one.samples[method], one.features, one.statistics, float(square.max()), bool(settings.rule)
             )
-            answers.append(replace(result, path=path))
-        return answers
+            yield replace(result, path=path)

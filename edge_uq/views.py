@@ -17,6 +17,7 @@ DIMENSIONS = 13
 _RGB_TO_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
 _YIQ_TO_RGB = np.linalg.inv(_RGB_TO_YIQ)
 _MID_GREY = 127.5
+_SAME_COLOURS = np.eye(3, 4, dtype=np.float32)
 # The numbers that give the upright centre view at the middle crop scale, with its colours as they are.
 _PLAIN = np.array([0.5, 0, 0, 0.5, 0.5, 0.5, 0.5, 0.5, 0.5, 0.5, 0.5, 0, 0])
 
@@ -124,5 +125,8 @@ def render(square: NDArray[Any], views: Views) -> Floats:
     for out, affine, colour in zip(drawn, in_pixels, views.colour, strict=True):
         flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
         warped = cv2.warpAffine(source, affine, (size, size), None, flags, cv2.BORDER_REFLECT)
-        cv2.transform(cv2.cvtColor(warped, cv2.COLOR_RGBA2RGB), colour, out)
-    return np.clip(drawn, 0, 255, out=drawn)
+        if cv2.norm(colour, _SAME_COLOURS) < 1e-9:
+            cv2.cvtColor(warped, cv2.COLOR_RGBA2RGB, out)
+        else:
+            cv2.transform(cv2.cvtColor(warped, cv2.COLOR_RGBA2RGB), colour, out).clip(0, 255, out)
+    return drawn

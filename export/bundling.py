@@ -91,9 +91,7 @@ def _write_lower(
     _calibrate(bundle, model, target, images, None, track)
 
     bundle = judged = Bundle.open(draft)
-    (backend,) = bundle.manifest.calibrations
-    calibration, distances = bundle.calibration(backend)
-    assert calibration and distances
+    ((backend, (calibration, distances)),) = bundle.calibrations.items()
     if backend == "cpu" and target.precision is Precision.FP16:
         judged = rounding.with_calibration(backend, calibration, distances)
         judged.seal(model.seen)

@@ -81,6 +81,9 @@ def _cut(graph: onnx.GraphProto, masks: set[str]) -> tuple[list[str], list[NodeP
     per_view, per_row = {"views"}, set(masks)
     sizes: set[str] = set()
     for node in graph.node:
+        # The exporter reads the batch size from any input. Read from a mask, it would drag the backbone into the head.
+        if _is_batch_size(node) and node.input[0] in masks:
+            node.input[0] = "views"
         if per_row.intersection(node.input):
             per_row.update(node.output)
         elif per_view.intersection(node.input) and node.op_type != "Shape":
@@ -91,11 +94,15 @@ def _cut(graph: onnx.GraphProto, masks: set[str]) -> tuple[list[str], list[NodeP
     head = []
     for node in needed(graph.node, OUTPUTS, stop_at=per_view):
         node = renamed(node, {name: f"{name}.per_row" for name in sizes})
-        if node.op_type == "Shape" and [a.i for a in node.attribute if a.name == "end"] == [1]:
-            node.input[0] = "view_of" if node.input[0] == "views" else node.input[0]
+        if _is_batch_size(node) and node.input[0] == "views":
+            node.input[0] = "view_of"
         head.append(node)
     used = [name for node in head for name in node.input] + list(OUTPUTS)
     return list(dict.fromkeys(name for name in used if name in per_view)), head
+
+
+def _is_batch_size(node: NodeProto) -> bool:
+    return node.op_type == "Shape" and [a.i for a in node.attribute if a.name == "end"] == [1]
 
 
 def _batched(value: ValueInfoProto, name: str, batch: str) -> ValueInfoProto:

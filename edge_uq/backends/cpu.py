@@ -14,16 +14,16 @@ from edge_uq.manifest import Network
 from edge_uq.views import paintable, render
 from edge_uq.workers import Workers
 
-_MOST_VIEWS = 128
+_MOST_VIEWS = 64
 _MOST_ROW_VALUES = 4 * 2**20
-# Enough that the workers seldom wait for the last view of a run.
-_IMAGES_PER_WORKER = 8
+# A pass empties the caches, so decoding and judging are cheaper for many images in a row.
+_MOST_IMAGES = 32
 
 
 class CpuBackend:
     def __init__(self, folder: Path, network: Network, workers: Workers) -> None:
         rows = max(1, _MOST_ROW_VALUES // network.row_size)
-        self.capacity = Capacity(_IMAGES_PER_WORKER * workers.count, _MOST_VIEWS, rows)
+        self.capacity = Capacity(_MOST_IMAGES, _MOST_VIEWS, rows)
         self._graph, self._workers = folder / network.backbone, workers
         self._narrow = open_session(self._graph, CPU)
         self._head = open_session(folder / network.head, CPU)
@@ -38,13 +38,13 @@ class CpuBackend:
 
     def run(self, squares: Squares, batch: Batch) -> Outputs:
         views = len(batch.views)
-        if self._wide and len(squares) * views == 1:
+        if self._wide and not self._workers.is_current() and len(squares) * views == 1:
             with self._wide_turn:
                 parts = [self._one_view(self._wide, squares[0], batch, 0)]
         else:
             sources = [paintable(square) for square in squares] if views > 1 else squares
-            jobs = product(sources, range(views))
-            parts = list(self._workers.map(lambda job: self._one_view(self._narrow, job[0], batch, job[1]), jobs))
+            jobs = list(product(sources, range(views)))
+            parts = self._workers.share(lambda job: self._one_view(self._narrow, job[0], batch, job[1]), jobs)
         probabilities, features, statistics = zip(*parts, strict=True)
         return Outputs(
             np.concatenate(probabilities).reshape(len(squares), len(batch.view_of), -1),

@@ -1,10 +1,11 @@
 import dataclasses
+import itertools
 
 import numpy as np
 import pytest
 from drawn import blob
 
-from edge_uq import Method, Reason, UsageError, Verdict
+from edge_uq import ImageError, Method, Reason, UsageError, Verdict
 from edge_uq.result import CalibrationStatus
 
 
@@ -57,3 +58,31 @@ def test_a_result_does_not_depend_on_what_came_before(predictor):
 def test_wrong_settings_are_refused(predictor, settings):
     with pytest.raises(UsageError, match=next(iter(settings))):
         predictor.predict(blob("nv", 1), **settings)
+
+
+@pytest.mark.parametrize("settings", [{"method": "single"}, {"T": 3}, {"T": 200, "method": "dropout"}, {}], ids=str)
+def test_many_images_give_what_each_gives_alone_in_order(predictor, data, settings):
+    paths = [data / label / f"{label}_{number}.png" for number in range(15) for label in predictor.classes]
+    assert list(predictor.predict_many(paths, **settings)) == [predictor.predict(path, **settings) for path in paths]
+
+
+def test_a_bad_file_fails_in_its_turn(predictor, data, tmp_path):
+    images = [data / "nv" / "nv_0.png", tmp_path / "gone.jpg", data / "mel" / "mel_0.png"]
+    first, failure, last = predictor.predict_many(images, method="single", return_errors=True)
+    assert (first.label, type(failure), last.label) == ("nv", ImageError, "mel")
+    results = predictor.predict_many(images, method="single")
+    assert next(results) == first
+    with pytest.raises(ImageError, match=r"gone\.jpg"):
+        next(results)
+    with pytest.raises(UsageError, match="give one to predict"):
+        predictor.predict_many(str(images[0]))
+
+
+def test_an_endless_source_that_reuses_its_buffer_is_streamed(predictor):
+    def camera(buffer):
+        for label in itertools.cycle(predictor.classes):
+            buffer[...] = blob(label, 1001)
+            yield buffer
+
+    results = predictor.predict_many(camera(blob("nv", 0)), method="single")
+    assert [result.label for result in itertools.islice(results, 60)] == list(predictor.classes) * 20

@@ -1,0 +1,58 @@
+"""Adaptive sampling against T=100 on a model's test split: samples, speed, agreement and safety."""
+
+import argparse
+import time
+from pathlib import Path
+
+import numpy as np
+from markdown_tables import table
+
+from edge_uq import Predictor, Verdict, homes
+from edge_uq.calibration.intervals import Bootstrap
+from edge_uq.datasets import read_labelled
+from edge_uq.parts import Part
+from edge_uq.survey import parts_seen, survey
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--model", type=Path, default=homes.shipped("bundle"))
+    arguments = parser.parse_args()
+    predictor, images = Predictor(arguments.model), survey(read_labelled(arguments.data))
+    parts = parts_seen(images, predictor.bundle.seen())
+    images = [image for image, part in zip(images, parts, strict=True) if part is Part.TEST]
+    results, seconds = {None: [], 100: []}, {None: [], 100: []}
+    for image in images:  # The two take turns on each image, from its file to its result.
+        for T in results:
+            start = time.perf_counter()
+            results[T].append(predictor.predict(image.example.path, T))
+            seconds[T].append(time.perf_counter() - start)
+
+    boot, truth = Bootstrap([image.group for image in images]), np.array([image.example.label for image in images])
+    everything = np.ones(len(images), bool)
+    labels = {T: np.array([result.label for result in own]) for T, own in results.items()}
+    accepted = {T: np.array([result.verdict is Verdict.ACCEPT for result in own]) for T, own in results.items()}
+    fast, slow, same = np.array(seconds[None]), np.array(seconds[100]), labels[None] == labels[100]
+    figures = {
+        "mean views (≤ 12)": boot.mean(np.array([result.samples for result in results[None]], float), everything),
+        "mean ms": boot.mean(1000 * fast, everything),
+        "times faster than T=100 (≥ 7)": boot.estimate(lambda rows: slow[rows].sum() / fast[rows].sum()),
+        "same class (≥ 0.98)": boot.share(same),
+        "same class, of those that adaptive accepts (≥ 0.995)": boot.share(same, accepted[None]),
+        "same verdict": boot.share(accepted[None] == accepted[100]),
+    }
+    for T, name in ((None, "adaptive"), (100, "T=100")):
+        right = labels[T] == truth
+        figures |= {
+            f"{name}: accepted": boot.share(accepted[T]),
+            f"{name}: right among accepted (≥ 0.92)": boot.share(right, accepted[T]),
+            f"{name}: melanomas accepted under another label (≤ 0.08)": boot.share(
+                accepted[T] & ~right, truth == "mel"
+            ),
+        }
+    print(table(["figure", "value", "n"], [[name, figure, figure.n] for name, figure in figures.items()]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,128 @@
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+from drawn import blob
+
+from edge_uq import BackendError, Method, Predictor, Verdict
+from edge_uq.backends.sessions import CPU, open_session
+from edge_uq.calibration import agreement
+from edge_uq.errors import ExportError
+from edge_uq.export import half, quantisation
+from edge_uq.export.pipeline import export_runs
+from edge_uq.export.surgery import as_model
+from edge_uq.manifest import Agreement, Precision
+
+
+def sampler_graph(bundle):
+    return onnx.shape_inference.infer_shapes(onnx.load(bundle.folder / "sampler-0.onnx")).graph
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_a_lower_precision_is_recalibrated_and_keeps_the_answers(bundle_in, bundle, predictor, cli, precision):
+    lower = bundle_in(precision)
+    found, expected = Predictor(lower.folder).predict(blob("mel", 1001)), predictor.predict(blob("mel", 1001))
+    assert (found.label, found.calibration) == ("mel", "measured")
+    assert 0 < abs(found.ood_scores["lesion"] / expected.ood_scores["lesion"] - 1) < 0.5
+    assert lower.calibration("cpu")[0].distance_limits != bundle.calibration("cpu")[0].distance_limits
+    assert {one.images for one in lower.manifest.agreement.values()} == {70}
+    assert tuple(lower.manifest.agreement) == Method.BOTH.contains
+    assert "against FP32" in cli("inspect", lower.folder).out
+    assert {path.name for path in lower.folder.iterdir()} == {"manifest.json", *lower.manifest.files}
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_its_wider_self_test_still_catches_a_wrong_back_end(bundle_in, monkeypatch, precision):
+    folder = bundle_in(precision).folder
+    monkeypatch.setattr("edge_uq.backends.cpu.render", lambda square, views: square[None, :, :, 2::-1].copy())
+    with pytest.raises(BackendError, match="self-test"):
+        Predictor(folder, "cpu")
+
+
+def test_fp16_is_in_the_convolutions_and_not_in_the_warp_statistics_or_softmax(bundle_in):
+    graph = sampler_graph(bundle_in("fp16"))
+    types = {value.name: value.type.tensor_type.elem_type for value in (*graph.value_info, *graph.output)}
+
+    def types_of(*operators):
+        return {types[node.output[0]] for node in graph.node if node.op_type in operators}
+
+    assert types_of("Conv") == {onnx.TensorProto.FLOAT16}
+    assert types_of("GridSample", "Log", "Softmax", "Gemm") == {onnx.TensorProto.FLOAT}
+
+
+def test_int8_is_symmetric(bundle_in):
+    graph = sampler_graph(bundle_in("int8"))
+    stored = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    zeros = [stored[node.input[2]] for node in graph.node if node.op_type.endswith("uantizeLinear")]
+    assert len(zeros) > 10
+    assert all(zero.dtype == np.int8 and not zero.any() for zero in zeros)
+
+
+def test_the_gate_sees_float16s_rounding_and_overflow_on_a_cpu():
+    text = """g (float[2] views) => (float[2] row_features) <float big = {300}, float[2] up>
+        { up = Mul(views, big)  row_features = Div(up, big) }"""
+    graph = half.emulating(half.to_half(onnx.parser.parse_graph(text)))
+    views = np.array([300, 0.1234567], np.float32)
+    (found,) = open_session(as_model(graph).SerializeToString(), CPU).run(None, {"views": views})
+    assert found.tolist() == [np.inf, views.astype(np.float16)[1] * np.float16(300) / np.float16(300)]
+
+
+def test_a_range_gives_up_a_rare_outlier():
+    counts = np.zeros(1000)
+    counts[:100], counts[-1] = 10**7, 1
+    assert quantisation.least_error_limit(counts, 10.0) == pytest.approx(1, abs=0.15)
+    assert quantisation.least_error_limit(np.ones(1000), 10.0) == pytest.approx(10, abs=0.15)
+
+
+def test_int8_ranges_come_from_training_images_alone(run, tmp_path, monkeypatch):
+    def stop(graph, masks, training, *_):
+        raise LookupError({example.name for example in training})
+
+    monkeypatch.setattr(agreement, "fewest_images", lambda precision: 1)
+    monkeypatch.setattr("edge_uq.export.bundling.quantise", stop)
+    with pytest.raises(LookupError) as stopped:
+        export_runs([run], tmp_path / "out", Method.SINGLE, precision="int8")
+    assert stopped.value.args[0] == set(run.record.split["train"])
+
+
+@pytest.mark.parametrize(("precision", "fewest"), [("fp16", 230), ("int8", 76)])
+def test_too_few_images_are_refused_with_the_figures(run, cli, tmp_path, precision, fewest):
+    finished = cli("export", run.folder, "--precision", precision, "--out", tmp_path / "out")
+    assert finished.status == 1
+    assert f"70 held-out images against the {fewest}" in finished.err
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_precision_that_ruins_the_network_is_refused_and_the_old_bundle_stays(run, bundle, bundle_copy, monkeypatch):
+    monkeypatch.setattr(agreement, "fewest_images", lambda precision: 1)
+    monkeypatch.setattr(quantisation, "_MOST_NOISE", np.inf)
+    monkeypatch.setattr(quantisation, "least_error_limit", lambda counts, largest: 1000 * largest)
+    with pytest.raises(ExportError, match=r"int8 is refused.*class changed for \d\d of 70"):
+        export_runs([run], bundle_copy, Method.SINGLE, precision="int8")
+    assert Predictor(bundle_copy).bundle.manifest == bundle.manifest
+    assert list(bundle_copy.parent.iterdir()) == [bundle_copy]
+
+
+@pytest.mark.parametrize(
+    ("precision", "within", "beyond"),
+    [
+        (Precision.FP16, {"class_changed": 3}, {"class_changed": 4}),
+        (Precision.INT8, {"class_changed": 9}, {"class_changed": 10}),
+        (Precision.FP16, {"ood_changed": 9}, {"ood_changed": 10}),
+        (Precision.INT8, {}, {"newly_wrongly_accepted": 1}),
+    ],
+)
+def test_each_limit_alone_refuses(precision, within, beyond):
+    same = Agreement(images=300, class_changed=0, ood_changed=0, newly_wrongly_accepted=0)
+    agreement.check({Method.BOTH: same.model_copy(update=within)}, precision)
+    with pytest.raises(ExportError, match="with single"):
+        agreement.check({Method.BOTH: same, Method.SINGLE: same.model_copy(update=beyond)}, precision)
+
+
+def test_only_a_critical_image_that_was_not_wrongly_accepted_before_counts(predictor):
+    accepted = replace(predictor.predict(blob("nv", 1001)), label="nv", verdict=Verdict.ACCEPT, ood=False)
+    referred = replace(accepted, verdict=Verdict.REFER, ood=True)
+    old = [referred, accepted, referred, replace(accepted, label="mel")]
+    found = agreement.count_changes(old, [accepted] * 4, ["MEL", "mel", "bkl", "mel"], ["mel"])
+    assert found == Agreement(images=4, class_changed=1, ood_changed=2, newly_wrongly_accepted=2)

@@ -1,0 +1,45 @@
+"""Runs and bundles that earlier releases wrote, with the answers that those gave. Never write them again."""
+
+import json
+from pathlib import Path
+
+import pytest
+from drawn import blob, write_set
+
+from edge_uq import Predictor
+from edge_uq.calibration.site import calibrate
+from edge_uq.export.pipeline import export_runs
+from edge_uq.training.runs import Run
+
+FORMAT_1 = Path(__file__).parent / "released" / "format-1"
+IMAGES = [blob("mel", 1001), blob("nv", 900) // 2 + blob("mel", 900) // 2]
+
+
+def assert_released_answers(predictor):
+    answers = json.loads((FORMAT_1 / "answers.json").read_text())
+    for method in ("both", "dropout", "tta", "single"):
+        expected = [answer for answer in answers if answer["method"] == method]
+        for result, answer in zip(predictor.predict_many(IMAGES, 4, method), expected, strict=True):
+            assert {name: getattr(result, name) for name in answer} == pytest.approx(answer, abs=1e-3)
+
+
+def test_a_format_1_bundle_gives_its_answers_and_keeps_its_default_of_100(cli):
+    predictor = Predictor(FORMAT_1 / "bundle", "cpu")
+    assert_released_answers(predictor)
+    assert predictor.predict(IMAGES[0]).samples == 100
+    assert "format version 1" in cli("inspect", FORMAT_1 / "bundle").out
+
+
+def test_its_graph_for_one_image_still_runs_on_a_gpu(fake_gpu, build_plan):
+    assert_released_answers(Predictor(FORMAT_1 / "bundle", "tensorrt"))
+    assert build_plan(FORMAT_1 / "bundle" / "sampler-0.onnx")
+
+
+def test_calibrating_it_brings_adaptive_sampling(tmp_path):
+    data = write_set(tmp_path / "data", {"bkl": 20, "mel": 20, "nv": 20}, first_seed=2000)
+    upgraded = calibrate(data, FORMAT_1 / "bundle", tmp_path / "new", T=8)
+    assert (upgraded.manifest.format_version, Predictor(upgraded.folder).predict(IMAGES[0]).samples) == (2, 4)
+
+
+def test_a_format_1_run_exports_with_its_calibration(tmp_path):
+    assert_released_answers(Predictor(export_runs([Run.open(FORMAT_1 / "run")], tmp_path / "out").folder, "cpu"))
