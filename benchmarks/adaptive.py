@@ -5,13 +5,11 @@ import time
 from pathlib import Path
 
 import numpy as np
+from held_back import held_back
 from markdown_tables import table
 
 from edge_uq import Predictor, Verdict, homes
 from edge_uq.calibration.intervals import Bootstrap
-from edge_uq.datasets import read_labelled
-from edge_uq.parts import Part
-from edge_uq.survey import parts_seen, survey
 
 
 def main() -> None:
@@ -19,9 +17,8 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", type=Path, default=homes.shipped("bundle"))
     arguments = parser.parse_args()
-    predictor, images = Predictor(arguments.model), survey(read_labelled(arguments.data))
-    parts = parts_seen(images, predictor.bundle.seen())
-    images = [image for image, part in zip(images, parts, strict=True) if part is Part.TEST]
+    predictor = Predictor(arguments.model)
+    images = held_back(arguments.data, predictor)
     results, seconds = {None: [], 100: []}, {None: [], 100: []}
     for image in images:  # The two take turns on each image, from its file to its result.
         for T in results:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
+from edge_uq import quality
 from edge_uq.arrays import Floats, Square
 from edge_uq.datasets import Example
 from edge_uq.errors import BackendError
@@ -29,17 +30,17 @@ class Evidence:
     """(N, D)"""
     statistics: Floats
     """(N, K)"""
-    brightest: Floats
-    """(N,): each working square's highest level."""
+    quality: Floats
+    """(N, 5), from `quality.measure`."""
 
     def results(self, judge: Judge, method: Method, rule: StoppingRule | None) -> list[Result]:
         """What a predictor would have answered: from all the samples, or from as many as the rule takes."""
         samples = self.samples[method]
         counts = rule.counts(samples) if rule else [samples.shape[1]] * len(samples)
-        rows = zip(samples, counts, self.features, self.statistics, self.brightest, strict=True)
+        rows = zip(samples, counts, self.features, self.statistics, self.quality, strict=True)
         return [
-            judge.result(method, own[:count], features, statistics, brightest, bool(rule))
-            for own, count, features, statistics, brightest in rows
+            judge.result(method, own[:count], features, statistics, scores, bool(rule))
+            for own, count, features, statistics, scores in rows
         ]
 
 
@@ -58,10 +59,10 @@ def gather(
     rng = np.random.default_rng(0)
     together = sampler.images_at_once(max(methods, key=lambda m: m.varies_views, default=Method.SINGLE), samples)
     drawn: list[Drawn] = []
-    brightest, waiting = [], []
+    scores, waiting = [], []
     for number, example in enumerate(track(examples, description), 1):
         square = working_square(example.path, sampler.manifest.size)
-        brightest.append(square.max())
+        scores.append(quality.measure(square))
         waiting.append(_resave(square, rng) if resaved else square)
         if len(waiting) == together or number == len(examples):
             drawn += sampler.draw_many(np.stack(waiting), methods, range(samples), seed)
@@ -75,7 +76,7 @@ def gather(
         {method: np.stack([one.samples[method] for one in drawn]) for method in methods},
         np.stack([one.features for one in drawn]),
         np.stack([one.statistics for one in drawn]),
-        np.array(brightest, np.float32),
+        np.array(scores),
     )
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from edge_uq import thresholds
+from edge_uq import quality, thresholds
 from edge_uq.arrays import Flags, Floats, Integers
 from edge_uq.calibration import limits, metrics
 from edge_uq.calibration.confidence import fit_scaling, held_out_rescaled
@@ -14,6 +14,7 @@ from edge_uq.calibration.parzen import parzen_threshold
 from edge_uq.calibration.summaries import Summary, summarise
 from edge_uq.methods import Method
 from edge_uq.progress import some
+from edge_uq.result import Reason
 from edge_uq.stopping import StoppingRule
 from edge_uq.thresholds import Calibration, Policy, Procedure
 
@@ -30,6 +31,8 @@ class HeldOut:
     """For each method, (N, T, classes)."""
     labels: Integers
     distances: dict[str, Floats]
+    quality_limits: Floats | None = None
+    """For each of `quality.FAULTS`."""
 
 
 @dataclass(frozen=True)
@@ -67,15 +70,21 @@ def fit_calibration(held: HeldOut, classes: Sequence[str], policy: Policy, field
             method: tuple(fit(method, count) for count in nested_counts(method, samples))
             for method, samples in held.samples.items()
         },
+        quality_limits=named_quality_limits(held.quality_limits),
         stopping=rule,
         adaptive={method: fit(method, rule) for method in viewed if rule},
     )
     _say_what_limits_it(calibration, classes)
+    _say_if_it_guesses(held, classes)
     return calibration
 
 
 def ood_limits(scores: dict[str, Floats]) -> dict[str, float]:
     return {name: limits.upper_limit(values, FALSE_ALARMS[name]) for name, values in scores.items()}
+
+
+def named_quality_limits(found: Floats | None) -> dict[Reason, float]:
+    return {} if found is None else dict(zip(quality.FAULTS, found.tolist(), strict=True))
 
 
 def nested_counts(method: Method, samples: Floats) -> range:
@@ -143,3 +152,16 @@ def _say_what_limits_it(calibration: Calibration, classes: Sequence[str]) -> Non
             calibration.policy.max_error,
             sum(counts.values()),
         )
+
+
+def _say_if_it_guesses(held: HeldOut, classes: Sequence[str]) -> None:
+    present = len(np.unique(held.labels))
+    for samples in list(held.samples.values())[:1]:
+        score = metrics.balanced_accuracy(samples.mean(axis=1).argmax(axis=1) == held.labels, held.labels)
+        if present > 1 and score < 1 / present + 0.05:
+            log.warning(
+                "its balanced accuracy on the calibration images is %.2f, no better than guessing; "
+                "check the preprocessing, and that its outputs are in the order %s",
+                score,
+                some(classes, 20),
+            )

@@ -11,6 +11,9 @@ MISCOVERAGE = 0.05
 FEWEST_FOR_A_SET = 19
 BOUND_LEVEL = 0.9
 _LEAST_ACCEPTED_CONFIDENCE = 0.5
+_RETAKE_FALSE_ALARMS = 0.005
+# In a set without any clipping or glare, the first white pixel would otherwise be a fault.
+_LEAST_QUALITY_LIMITS = (-np.inf, 0.02, 0.01, -np.inf)
 
 
 def upper_limit(scores: Floats, false_alarms: float) -> float:
@@ -20,6 +23,12 @@ def upper_limit(scores: Floats, false_alarms: float) -> float:
     """
     rank = math.ceil((len(scores) + 1) * (1 - false_alarms) - 1e-9)
     return float(np.sort(scores)[min(rank, len(scores)) - 1])
+
+
+def quality_limits(scores: Floats) -> Floats:
+    """For (N, ...) of `quality.measure`: a tenth beyond what all but 0.5% of usable pictures stay within."""
+    found = np.array([upper_limit(column, _RETAKE_FALSE_ALARMS) for column in scores.T[: len(_LEAST_QUALITY_LIMITS)]])
+    return np.maximum(found + 0.1 * np.abs(found), _LEAST_QUALITY_LIMITS)
 
 
 def set_floors(probabilities: Floats, labels: Integers, critical: Flags) -> Floats:

@@ -15,6 +15,7 @@ from edge_uq.calibration.metrics import nearest_similarity
 from edge_uq.calibration.summaries import Summary, summarise
 from edge_uq.datasets import class_numbers, read_labelled, read_unlabelled
 from edge_uq.errors import DataError, UsageError
+from edge_uq.label_files import USUAL_COLUMNS, Columns
 from edge_uq.methods import Method
 from edge_uq.parts import Part
 from edge_uq.predictor import Predictor
@@ -87,6 +88,7 @@ def score(
     ood: Sequence[Path] = (),
     training_data: Path | None = None,
     with_similarity: bool = True,
+    columns: Columns = USUAL_COLUMNS,
     track: Track = silent,
 ) -> Scored:
     """Run the model on the chosen part of `data`. Classes that it does not have become the outside set `unknown`."""
@@ -94,7 +96,7 @@ def score(
     chosen_method, samples = settings.method, settings.samples
     if unknown := sorted(set(split) - set(SPLITS)):
         raise UsageError(f"--split {some(unknown)}: choose from {', '.join(SPLITS)}")
-    examples = read_labelled(data)
+    examples = read_labelled(data, columns)
     folders = {name: read_unlabelled(folder) for name, folder in outside_names(ood).items()}
     images = survey(examples, track)
     seen = predictor.bundle.seen()

@@ -9,14 +9,24 @@ import numpy as np
 
 from edge_uq.arrays import Floats
 from edge_uq.bundle import Bundle, check_replaceable
-from edge_uq.calibration.evidence import gather
+from edge_uq.calibration.evidence import Evidence, gather
 from edge_uq.calibration.familiarity import Familiar
-from edge_uq.calibration.fitting import Field, HeldOut, fit_calibration, nested_counts, ood_limits, spread_limits
+from edge_uq.calibration.fitting import (
+    Field,
+    HeldOut,
+    fit_calibration,
+    named_quality_limits,
+    nested_counts,
+    ood_limits,
+    spread_limits,
+)
+from edge_uq.calibration.limits import quality_limits
 from edge_uq.calibration.policy import make_policy
 from edge_uq.calibration.summaries import summarise
 from edge_uq.datasets import class_numbers, read_examples, read_unlabelled
 from edge_uq.engines import open_sampler
 from edge_uq.errors import DataError, UsageError
+from edge_uq.label_files import USUAL_COLUMNS, Columns
 from edge_uq.methods import DEFAULT_T, Method, check_samples
 from edge_uq.parts import Part, Seen
 from edge_uq.progress import Track, silent, some
@@ -42,6 +52,7 @@ def calibrate(
     parzen: Path | None = None,
     parzen_measure: str = "variance",
     backend: str = "auto",
+    columns: Columns = USUAL_COLUMNS,
     track: Track = silent,
 ) -> Bundle:
     """Write to `out` a copy of the bundle `model`, calibrated on `data`.
@@ -55,7 +66,7 @@ def calibrate(
     classes = bundle.manifest.classes
     sampler = open_sampler(bundle, backend)
     old, old_distances = bundle.calibration(sampler.backend)
-    examples = read_unlabelled(data) if unlabelled else read_examples(data)
+    examples = read_unlabelled(data) if unlabelled else read_examples(data, columns)
     labelled = bool(examples[0].label)
     methods = list(dict.fromkeys(method.procedure for method in bundle.manifest.methods))
     if labelled:
@@ -83,10 +94,12 @@ def calibrate(
     seen = bundle.seen()
     prints = [image.fingerprint.hex() for image in images]
     if labelled or old is None:
-        calibration = fit_calibration(HeldOut(evidence.samples, labels, scores), classes, policy, field)
+        calibration = fit_calibration(
+            HeldOut(evidence.samples, labels, scores, quality_limits(evidence.quality)), classes, policy, field
+        )
         seen = _calibrated_on(seen, prints)
     else:
-        calibration = _with_new_limits(old, evidence.samples, scores, field)
+        calibration = _with_new_limits(old, evidence, scores, field)
         seen = _calibrated_on(seen, prints + seen.get(Part.CALIBRATION, []))
         log.warning(
             "no labels: `ood` now fits this camera, and every image is referred until you calibrate with labels"
@@ -110,19 +123,24 @@ def _policy(
     return make_policy(classes, critical, max_error)
 
 
+def of_known_classes(
+    images: list[Surveyed], classes: Sequence[str], data: Path, other_mend: str = ""
+) -> list[Surveyed]:
+    unknown = class_numbers([image.example for image in images], classes) < 0
+    names = some(sorted({image.example.label for image, odd in zip(images, unknown, strict=True) if odd}))
+    if unknown.all():
+        raise DataError(
+            f"{data}: its classes ({names}) are not the model's ({some(classes, 20)}); rename them{other_mend}"
+        )
+    if unknown.any():
+        log.warning("%d images of classes that the model does not have are left out: %s", unknown.sum(), names)
+    return [image for image, odd in zip(images, unknown, strict=True) if not odd]
+
+
 def _usable(images: list[Surveyed], bundle: Bundle, labelled: bool, data: Path) -> list[Surveyed]:
     """Without the images that chose the weights, the test images, and classes that the model does not have."""
-    classes = bundle.manifest.classes
-    unknown = class_numbers([image.example for image in images], classes) < 0
-    if labelled and unknown.any():
-        names = sorted({image.example.label for image, odd in zip(images, unknown, strict=True) if odd})
-        if unknown.all():
-            raise DataError(
-                f"{data}: its classes ({some(names)}) are not the model's ({some(classes, 20)}); "
-                "rename them, or give --unlabelled"
-            )
-        log.warning("%d images of classes that the model does not have are left out: %s", unknown.sum(), some(names))
-        images = [image for image, odd in zip(images, unknown, strict=True) if not odd]
+    if labelled:
+        images = of_known_classes(images, bundle.manifest.classes, data, ", or give --unlabelled")
     parts = parts_seen(images, bundle.seen())
     spent = {Part.TRAIN, Part.STOPPING}
     if spent & set(parts):
@@ -143,8 +161,10 @@ def _usable(images: list[Surveyed], bundle: Bundle, labelled: bool, data: Path) 
 
 
 def _with_new_limits(
-    old: Calibration, samples: dict[Method, Floats], scores: dict[str, Floats], field: Field | None
+    old: Calibration, evidence: Evidence, scores: dict[str, Floats], field: Field | None
 ) -> Calibration:
+    samples = evidence.samples
+
     def refitted(procedure: Procedure, method: Method, taken: int | StoppingRule) -> Procedure:
         found = spread_limits(summarise(samples[method], taken), method, taken, field)
         return procedure.model_copy(update={"ood_limits": found})
@@ -159,6 +179,7 @@ def _with_new_limits(
         },
         "distance_limits": ood_limits(scores),
         "ood_measure": field.measure if field else None,
+        "quality_limits": named_quality_limits(quality_limits(evidence.quality)),
         "new_camera": True,
     }
     return old.model_copy(update=changes)

@@ -32,6 +32,9 @@ def calibrate(
     parzen_measure: Annotated[Measure, typer.Option(help="With --parzen: it also sets ood.")] = Measure.VARIANCE,
     samples: options.LargestT = DEFAULT_T,
     backend: options.Backend = BackendName.AUTO,
+    image_column: options.ImageColumn = None,
+    label_column: options.LabelColumn = None,
+    lesion_column: options.LesionColumn = None,
 ) -> None:
     """Calibrate a bundle on your own images. A plain folder of images refits only what is familiar.
 
@@ -52,6 +55,7 @@ def calibrate(
         parzen=parzen,
         parzen_measure=parzen_measure.value,
         backend=backend,
+        columns=options.columns(image_column, label_column, lesion_column),
         track=console.track,
     )
     console.log.info("%s", summary(bundle))

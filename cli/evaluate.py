@@ -36,6 +36,9 @@ def evaluate(
     ] = None,
     seed: options.Seed = 0,
     backend: options.Backend = BackendName.AUTO,
+    image_column: options.ImageColumn = None,
+    label_column: options.LabelColumn = None,
+    lesion_column: options.LesionColumn = None,
 ) -> None:
     """Measure a bundle on labelled images. Images that trained or calibrated it are left out.
 
@@ -60,6 +63,7 @@ def evaluate(
         split=[part.lower() for part in split or ["unseen"]],
         ood=ood or [],
         training_data=training_data,
+        columns=options.columns(image_column, label_column, lesion_column),
         track=console.track,
     )
     if save_samples:

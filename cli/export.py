@@ -1,60 +1,118 @@
 """`edge-uq export`"""
 
+import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from edge_uq import homes
+from edge_uq.bundle import Bundle
 from edge_uq.cli import console, options
 from edge_uq.cli.inspect import summary
+from edge_uq.cli.sources import Kind, Source
 from edge_uq.engines import BackendName, Engine
+from edge_uq.errors import UsageError
 from edge_uq.manifest import Precision
 from edge_uq.methods import DEFAULT_T, Method
-from edge_uq.thresholds import DEFAULT_MAX_ERROR
+
+
+def _own(metavar: str | None, description: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=description, rich_help_panel="A model of your own")
 
 
 def export(
-    runs: Annotated[
-        list[Path] | None,
+    sources: Annotated[
+        list[str] | None,
         typer.Argument(
-            metavar="[RUN]...",
-            help="Several make an ensemble. Default: your one run under ./models, or the shipped one.",
+            metavar="[SOURCE]...",
+            help="A run, or several for an ensemble; a checkpoint, hf-hub:OWNER/MODEL or an ONNX file; or with "
+            "--standalone, a bundle. Default: your one run under ./models, or the shipped one.",
         ),
     ] = None,
-    method: Annotated[Method, typer.Option(case_sensitive=False, help="both also serves the others.")] = Method.BOTH,
-    out: Annotated[Path | None, typer.Option(metavar="BUNDLE", help="Default: models/RUN-METHOD.")] = None,
+    method: Annotated[
+        Method | None, typer.Option(case_sensitive=False, help="Default: both, which also serves the others.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(metavar="BUNDLE", help="Default: models/NAME-METHOD.")] = None,
     engine: Annotated[Engine, typer.Option(case_sensitive=False, help="tensorrt needs the GPU here.")] = Engine.ONNX,
     precision: Annotated[
         Precision, typer.Option(case_sensitive=False, help="Lower ones must pass a gate.")
     ] = Precision.FP32,
+    standalone: Annotated[
+        bool, typer.Option("--standalone", help="Write one ONNX file that gives the verdict, at a fixed T (16).")
+    ] = False,
     critical: options.Critical = None,
-    max_error: Annotated[float, typer.Option(metavar="RATE", help=options.MAX_ERROR_HELP)] = DEFAULT_MAX_ERROR,
-    data: Annotated[Path | None, typer.Option(help="Where the run's images are now, if they have moved.")] = None,
-    samples: options.LargestT = DEFAULT_T,
+    max_error: Annotated[float | None, typer.Option(metavar="RATE", help=options.MAX_ERROR_HELP)] = None,
+    data: Annotated[
+        Path | None,
+        typer.Option(help="A run's images, if they have moved; else labelled images that did not train it."),
+    ] = None,
+    samples: Annotated[
+        int | None, typer.Option("--T", "-T", metavar="N", help="Calibrate every T up to this one. Default: 100.")
+    ] = None,
     backend: options.Backend = BackendName.AUTO,
+    image_column: options.ImageColumn = None,
+    label_column: options.LabelColumn = None,
+    lesion_column: options.LesionColumn = None,
+    arch: Annotated[str | None, _own("NAME", "A checkpoint's timm or torchvision architecture.")] = None,
+    classes: Annotated[list[str] | None, _own("A,B,...", "In the order of its outputs.")] = None,
+    dropout: Annotated[float | None, _own("RATE", "The rate that it was trained with.")] = None,
+    size: Annotated[int | None, _own("PX", "The side of its input.")] = None,
+    mean: Annotated[str | None, _own("R,G,B", "For levels of 0 to 1. Default: its own, or ImageNet's.")] = None,
+    std: Annotated[str | None, _own("R,G,B", "Likewise.")] = None,
+    channels: Annotated[str | None, _own("rgb|bgr", "The order that it takes.")] = None,
+    crop: Annotated[float | None, _own("SHARE", "Of the square's side, as in its evaluation.")] = None,
+    upright: Annotated[bool, _own(None, "Its subjects have a way up: turn views little.", "--upright")] = False,
+    features: Annotated[str | None, _own("LAYER", "For the lesion distance. Default: found.")] = None,
+    stage: Annotated[list[str] | None, _own("LAYER", "For the image distance. Default: found.")] = None,
+    training_data: Annotated[Path | None, _own("DATA", "Labelled images that trained it.")] = None,
 ) -> None:
-    """Export a run to a calibrated bundle, with its dropout intact.
+    """Export a run or a model of your own to a calibrated bundle, with its dropout intact.
 
     Example: edge-uq export --method both
     """
-    from edge_uq.export.pipeline import default_out, export_runs
-    from edge_uq.training.runs import Run
+    from edge_uq.export.standalone import DEFAULT_SAMPLES, check_target, write_standalone
 
-    opened = [Run.open(folder) for folder in runs or [homes.default_run(method)]]
-    out = out or default_out([run.record.name for run in opened], method, precision)
-    bundle = export_runs(
-        opened,
-        out,
-        method,
-        critical=critical,
-        max_error=max_error,
-        data=data,
-        T=samples,
-        precision=precision,
-        engine=engine,
-        backend=backend,
-        track=console.track,
+    source = Source.of(sources or [str(homes.default_run(method or Method.BOTH))])
+    method = method or source.default_method
+    T = samples if samples is not None else DEFAULT_SAMPLES if standalone else DEFAULT_T
+    common = _given(critical=critical, max_error=max_error, data=data)
+    common |= _given(
+        precision=precision is not Precision.FP32 and precision, engine=engine is not Engine.ONNX and engine
     )
-    console.log.info("%s", summary(bundle))
+    own = _given(arch=arch, dropout=dropout, size=size, channels=channels, crop=crop, upright=upright)
+    own |= _given(features=features, stages=stage, training_data=training_data)
+    own |= _given(mean=mean and _three("mean", mean), std=std and _three("std", std))
+    own |= _given(classes=classes and [name for listed in classes for name in listed.split(",")])
+    source.check_options(common, own, standalone)
+    out = out or homes.MODELS / "-".join([source.name, method, *[precision] * (precision is not Precision.FP32)])
+
+    def write(folder: Path) -> Bundle:
+        columns = options.columns(image_column, label_column, lesion_column)
+        bundle = source.export(
+            folder, method, own, T=T, backend=backend, columns=columns, track=console.track, **common
+        )
+        console.log.info("%s", summary(bundle))
+        return bundle
+
+    if standalone:
+        out = out if out.suffix.lower() == ".onnx" else out.with_name(f"{out.name}.onnx")
+        check_target(out)
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = source.paths[0] if source.kind is Kind.BUNDLE else write(Path(scratch) / out.stem).folder
+            write_standalone(Path(folder), out, method, T)
+    else:
+        write(out)
     print(console.printable(str(out)))
+
+
+def _given(**values: object) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None and value is not False}
+
+
+def _three(name: str, text: str) -> list[float]:
+    try:
+        numbers = [float(number) for number in text.replace(",", " ").split()]
+    except ValueError as error:
+        raise UsageError(f"--{name} takes numbers, as in 0.5,0.5,0.5, not {text}") from error
+    return numbers * 3 if len(numbers) == 1 else numbers

@@ -1,18 +1,18 @@
 """The layouts of `infer`'s output. Each gives a row as soon as its image is done."""
 
+import csv
 import json
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from edge_uq.cli.console import log, printable
 from edge_uq.errors import UsageError
 from edge_uq.isic import Submission
 from edge_uq.progress import some
 from edge_uq.result import Result
-from edge_uq.spreadsheet import csv_line
+from edge_uq.spreadsheet import as_text, csv_line
 
 
 class Writer(Protocol):
@@ -21,7 +21,23 @@ class Writer(Protocol):
     def failure(self, path: str, error: str) -> str: ...
 
 
+@runtime_checkable
+class Resumable(Protocol):
+    def name(self, path: str) -> str:
+        """What an image's row calls it."""
+
+    def read(self, line: str) -> tuple[str, bool]:
+        """The name in a row, and whether the row is an error."""
+
+
 class JsonLines:
+    def name(self, path: str) -> str:
+        return path
+
+    def read(self, line: str) -> tuple[str, bool]:
+        fields = json.loads(line)
+        return fields["path"], "error" in fields
+
     def header(self) -> str:
         return ""
 
@@ -71,8 +87,15 @@ class Csv:
     def header(self) -> str:
         return csv_line(self._columns)
 
+    def name(self, path: str) -> str:
+        return as_text(path)
+
+    def read(self, line: str) -> tuple[str, bool]:
+        cells = next(csv.reader([line]))
+        return cells[0], bool(cells[len(self._columns) - 1])
+
     def row(self, result: Result) -> str:
-        fields = asdict(result)
+        fields = dict(vars(result))
         fields |= {f"p_{name}": value for name, value in result.probabilities.items()}
         fields |= {f"ood_{name}": value for name, value in result.ood_scores.items()}
         fields |= {name: "|".join(fields[name]) for name in ("reasons", "prediction_set")}
@@ -91,6 +114,12 @@ class Isic:
 
     def header(self) -> str:
         return csv_line(["image", *self._submission.columns])
+
+    def name(self, path: str) -> str:
+        return as_text(Path(path).stem)
+
+    def read(self, line: str) -> tuple[str, bool]:
+        return next(csv.reader([line]))[0], False
 
     def row(self, result: Result) -> str:
         return csv_line([Path(result.path or "").stem, *self._submission.scores(result)])

@@ -1,18 +1,20 @@
 """`edge-uq infer`"""
 
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from edge_uq import homes
-from edge_uq.cli import console, formats, options
+from edge_uq.cli import console, formats, options, out_file
 from edge_uq.engines import BackendName
 from edge_uq.errors import EdgeUQError, UsageError
 from edge_uq.folders import image_files
 from edge_uq.isic import Submission
-from edge_uq.predictor import Predictor
+from edge_uq.predictor import Predictor, Settings
 from edge_uq.records import Word
 
 
@@ -21,6 +23,9 @@ class Format(Word):
     JSONL = "jsonl"
     CSV = "csv"
     ISIC = "isic"
+
+
+_LAYOUTS = {".csv": Format.CSV, ".txt": Format.TABLE}
 
 
 def infer(
@@ -34,7 +39,11 @@ def infer(
     seed: options.Seed = 0,
     backend: options.Backend = BackendName.AUTO,
     threads: Annotated[int | None, typer.Option(metavar="N", help="Default: the cores, up to 8.")] = None,
-    layout: Annotated[Format, typer.Option("--format", case_sensitive=False, help="Of the output.")] = Format.TABLE,
+    layout: Annotated[
+        Format | None, typer.Option("--format", case_sensitive=False, help="Default: table, or by --out's extension.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the rows here, as they finish.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with the images that --out has no row for.")] = False,
     isic_year: Annotated[
         int | None, typer.Option(min=2018, max=2019, help="For --format isic. Default: by the model's classes.")
     ] = None,
@@ -45,6 +54,10 @@ def infer(
     """
     if budget is not None and samples is not None:
         raise UsageError("--budget-ms chooses T; give one of the two")
+    if resume and (not out or budget is not None):
+        raise UsageError("--resume needs --out, and the --T of the first run in the place of any --budget-ms")
+    if out and not resume:
+        out_file.check_unused(out)
     files = [str(file) for file in image_files(paths)]
     # A folder's images keep the cores busy without the warm-up's second session, and one image would not repay it.
     predictor = Predictor(model or homes.default_bundle(), backend, threads, warm_up=budget is not None)
@@ -56,37 +69,55 @@ def infer(
         console.log.warning("method %s takes one pass, whatever --T says", chosen)
     how_many = f"T={count}" if count else f"adaptive T up to {settings.samples}"
     console.log.info("model %s, method %s, %s, back end %s", predictor.name, chosen, how_many, predictor.backend)
-    writer: formats.Writer
-    if layout is Format.ISIC:
-        writer = formats.Isic(
-            Submission(predictor.classes, predictor.judge.ood_limits(chosen, count), isic_year), files
-        )
-    elif layout is Format.TABLE:
-        writer = formats.Table(files, predictor.classes)
-    else:
-        writer = formats.Csv(predictor.classes) if layout is Format.CSV else formats.JsonLines()
+    writer = _writer(
+        layout or _LAYOUTS.get(out.suffix.lower() if out else ".txt", Format.JSONL),
+        predictor,
+        settings,
+        files,
+        isic_year,
+    )
 
-    _write(writer.header())
-    failures = 0
-    statuses = set()
-    # On a terminal the rows themselves show the progress.
-    shown = files if sys.stdout.isatty() or not sys.stderr.isatty() else console.track(files, "Classifying")
-    for file, answer in zip(
-        shown, predictor.predict_many(files, samples, method, seed, return_errors=True), strict=True
-    ):
-        if isinstance(answer, EdgeUQError):
-            failures += 1
-            _write(writer.failure(file, str(answer)))
-        else:
-            statuses.add(answer.calibration)
-            _write(writer.row(answer))
-    if layout is Format.TABLE and statuses:
+    total, failures, statuses = len(files), 0, set()
+    if out and resume:
+        files, failures = out_file.take_up(
+            out, writer, files, lambda file: writer.row(predictor.predict(file, samples, method, seed))
+        )
+        console.log.info("%s: %d of %d images have their rows already", out, total - len(files), total)
+    with out_file.appending(out, writer.header()) if out else _printing(writer.header()) as write:
+        # On a terminal the rows themselves show the progress.
+        shown = (
+            console.track(files, "Classifying") if out or (sys.stderr.isatty() and not sys.stdout.isatty()) else files
+        )
+        with closing(predictor.predict_many(files, samples, method, seed, return_errors=True)) as answers:
+            for file, answer in zip(shown, answers, strict=True):
+                if isinstance(answer, EdgeUQError):
+                    failures += 1
+                    write(writer.failure(file, str(answer)))
+                else:
+                    statuses.add(answer.calibration)
+                    write(writer.row(answer))
+    if isinstance(writer, formats.Table) and statuses:
         console.log.info("calibration: %s", ", ".join(statuses))
     if failures:
-        console.log.error("%d of %d images have no answer", failures, len(files))
+        console.log.error("%d of %d images have no answer", failures, total)
         raise typer.Exit(1)
 
 
-def _write(text: str) -> None:
-    sys.stdout.write(text)
-    sys.stdout.flush()
+def _writer(
+    layout: Format, predictor: Predictor, settings: Settings, files: list[str], isic_year: int | None
+) -> formats.Writer:
+    if layout is Format.ISIC:
+        limits = predictor.judge.ood_limits(settings.method, None if settings.rule else settings.samples)
+        return formats.Isic(Submission(predictor.classes, limits, isic_year), files)
+    if layout is Format.TABLE:
+        return formats.Table(files, predictor.classes)
+    return formats.Csv(predictor.classes) if layout is Format.CSV else formats.JsonLines()
+
+
+@contextmanager
+def _printing(header: str) -> Iterator[Callable[[str], None]]:
+    def write(text: str) -> None:
+        print(text, end="", flush=True)
+
+    write(header)
+    yield write

@@ -41,9 +41,8 @@ def inspect(
         ("input", f"{manifest.size} px, {manifest.precision}"),
     ]
     for network in manifest.networks:
-        made = ", ".join(f"{name} {network.provenance[name]}" for name in ("run", "arch", "recipe", "loss"))
+        made = ", ".join(f"{name} {fact}" for name, fact in network.provenance.items() if name != "weights_sha256")
         rows.append(("network", f"{made}, dropout {', '.join(f'{mask.rate:g}' for mask in network.masks) or 'none'}"))
-        rows += [("in INT8", str(network.provenance["int8"]))] if "int8" in network.provenance else []
     rows += [("against FP32", f"with {method}, {found}") for method, found in manifest.agreement.items()]
     print(columns(rows))
     if not manifest.calibrations:
@@ -83,6 +82,7 @@ def _overview(calibration: Calibration, samples: int) -> str:
         ("critical classes", ", ".join(policy.critical) or "none"),
         ("error limit", f"{policy.max_error:g} of accepted images"),
         ("OOD thresholds", limits + (f", and {calibration.ood_measure}" if calibration.ood_measure else "")),
+        ("retake beyond", ", ".join(f"{n} {abs(limit):.3g}" for n, limit in calibration.quality_limits.items()) or "-"),
     ]
     table = [("method", "T", "ECE", "accepts from", "accepted", "wrong", "OOD thresholds of the measures")]
     fixed = [(method, _shown_samples(calibration, method, samples)) for method in calibration.procedures]

@@ -1,9 +1,6 @@
 """The `edge-uq` program."""
 
-import atexit
-import gc
 import io
-import os
 import sys
 from typing import Annotated
 
@@ -37,10 +34,6 @@ def _program(
 
 def main(arguments: list[str] | None = None) -> None:
     """Exits with 0, with 1 when something failed, or with 2 for a wrong call."""
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    # Each of these saves a tenth of a short command's time: a search of all installed packages, and a last collection.
-    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
-    atexit.register(gc.freeze)
     console.show_messages()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -59,4 +52,7 @@ def main(arguments: list[str] | None = None) -> None:
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except OSError as error:
         console.log.error("%s%s", f"{error.filename}: " if error.filename else "", error.strerror or error)
+        sys.exit(1)
+    except MemoryError:
+        console.log.error("out of memory; close other programs, or use fewer or smaller images")
         sys.exit(1)

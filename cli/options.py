@@ -1,12 +1,15 @@
 """Options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from edge_uq.engines import BackendName
 from edge_uq.methods import Method
+
+if TYPE_CHECKING:
+    from edge_uq.label_files import Columns
 
 Data = Annotated[
     Path,
@@ -28,3 +31,14 @@ Critical = Annotated[
     typer.Option(metavar="CLASS", help="A class that must not be missed, or none. Default: the malignant names."),
 ]
 MAX_ERROR_HELP = "The share of accepted answers that may be wrong."
+
+_LABELS = "A label file with other column names"
+ImageColumn = Annotated[str | None, typer.Option(metavar="NAME", help="Of the file names.", rich_help_panel=_LABELS)]
+LabelColumn = Annotated[str | None, typer.Option(metavar="NAME", help="Of the classes.", rich_help_panel=_LABELS)]
+LesionColumn = Annotated[str | None, typer.Option(metavar="NAME", help="Of the lesion ids.", rich_help_panel=_LABELS)]
+
+
+def columns(image: str | None, label: str | None, lesion: str | None) -> "Columns":
+    from edge_uq.label_files import Columns  # `infer` starts sooner without the readers of labelled sets.
+
+    return Columns(image=image, label=label, lesion=lesion)

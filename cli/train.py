@@ -25,6 +25,9 @@ def train(
     split_seed: Annotated[int, typer.Option(metavar="N", help="For the split, and for --label-noise.")] = 0,
     label_noise: Annotated[float, typer.Option(metavar="SHARE", help="Flip this share of the training labels.")] = 0,
     train_fraction: Annotated[float, typer.Option(metavar="SHARE", help="Use this share of the training images.")] = 1,
+    image_column: options.ImageColumn = None,
+    label_column: options.LabelColumn = None,
+    lesion_column: options.LesionColumn = None,
 ) -> None:
     """Train a classifier. Options left out come from the recipe. The same command resumes a run.
 
@@ -47,6 +50,6 @@ def train(
         train_fraction=train_fraction,
     )
     out = out or homes.MODELS / (data.stem if data.is_file() else data.resolve().name)
-    run = pipeline.train(data, out, chosen, console.track)
+    run = pipeline.train(data, out, chosen, console.track, options.columns(image_column, label_column, lesion_column))
     console.log.info("kept epoch %d; next: edge-uq export %s --method both", run.record.kept_epoch, out)
     print(console.printable(str(out)))

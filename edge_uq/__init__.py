@@ -1,19 +1,26 @@
 """Image classification with calibrated uncertainty on edge devices."""
 
+import importlib
 import logging
 import pkgutil
+from typing import TYPE_CHECKING
 
-from edge_uq.errors import BackendError, BundleError, EdgeUQError, ImageError, UsageError
-from edge_uq.methods import Method
-from edge_uq.predictor import Predictor
-from edge_uq.result import CalibrationStatus, Reason, Result, Verdict
+if TYPE_CHECKING:
+    from edge_uq.errors import BackendError, BundleError, EdgeUQError, ImageError, UsageError
+    from edge_uq.live import LiveStream
+    from edge_uq.methods import Method
+    from edge_uq.predictor import Predictor
+    from edge_uq.result import CalibrationStatus, Reason, Result, Verdict
+    from edge_uq.stillness import Answer
 
 __all__ = [
+    "Answer",
     "BackendError",
     "BundleError",
     "CalibrationStatus",
     "EdgeUQError",
     "ImageError",
+    "LiveStream",
     "Method",
     "Predictor",
     "Reason",
@@ -26,3 +33,12 @@ __all__ = [
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """Imports on first use, so that the command line can take charge of Ctrl-C before the slow imports."""
+        for module in ("errors", "methods", "result", "predictor", "live") if name in __all__ else ():
+            if found := getattr(importlib.import_module(f"{__name__}.{module}"), name, None):
+                return found
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

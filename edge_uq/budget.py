@@ -4,7 +4,8 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from numbers import Real
+
+import numpy as np
 
 from edge_uq.errors import UsageError
 
@@ -19,7 +20,7 @@ def largest_within(
     milliseconds: float, most: int, work: Callable[[int], object], clock: Callable[[], float] = time.perf_counter
 ) -> int:
     """The largest count up to `most` whose work was timed within the budget, to about a tenth; or else 1."""
-    if not isinstance(milliseconds, Real) or not 0 < float(milliseconds) < math.inf:
+    if not isinstance(milliseconds, int | float | np.number) or not 0 < milliseconds < math.inf:
         raise UsageError(f"the budget must be a positive number of milliseconds, not {milliseconds!r}")
 
     def cost(count: int) -> float:

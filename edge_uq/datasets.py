@@ -12,7 +12,7 @@ import numpy as np
 from edge_uq.arrays import Integers
 from edge_uq.errors import DataError, UsageError
 from edge_uq.folders import IMAGE_SUFFIXES, find_images, visible_entries
-from edge_uq.label_files import LABEL_COLUMNS, NoImageColumnError, Row, read_rows
+from edge_uq.label_files import USUAL_COLUMNS, Columns, NoImageColumnError, Row, read_rows
 from edge_uq.progress import some
 
 log = logging.getLogger(__name__)
@@ -32,19 +32,34 @@ class Example:
     """`train`, `val` or `test`, where the folders say so."""
 
 
-def read_labelled(data: Path) -> list[Example]:
-    examples = read_examples(data)
+def read_labelled(data: Path, columns: Columns = USUAL_COLUMNS) -> list[Example]:
+    examples = read_examples(data, columns)
     if not examples[0].label:
         raise DataError(f"{data}: the images have no labels; use a folder per class, or a label CSV beside them")
     return examples
 
 
-def read_examples(data: Path) -> list[Example]:
+def read_examples(data: Path, columns: Columns = USUAL_COLUMNS) -> list[Example]:
     """The images of a set, by name: all labelled or, for a plain folder of images, none."""
     if not data.exists():
         raise UsageError(f"{data}: no such file or folder")
-    label_file = (data, read_rows(data)) if data.is_file() else _only_label_file(data)
-    examples = _from_label_file(*label_file) if label_file else _from_folders(data)
+    tables = _read_tables(data if data.is_dir() else data.parent, columns, data)
+    lesions = {
+        _key(row.image): row.lesion for rows in tables.values() if isinstance(rows, list) for row in rows if row.lesion
+    }
+    if path := data if data.is_file() else _only_label_file(data, tables):
+        if isinstance(rows := tables[path], DataError):
+            raise rows
+        examples = _from_label_file(path, rows, lesions, columns)
+    elif columns.label:
+        raise DataError(f"{data}: no label file has a column called {columns.label}; check --label-column")
+    else:
+        examples = _from_folders(data, lesions)
+    if columns.lesion and not lesions:
+        raise DataError(f"{data}: no table has lesion ids in a column called {columns.lesion}; check --lesion-column")
+    for other, fault in tables.items():
+        if isinstance(fault, DataError) and not isinstance(fault, NoImageColumnError):
+            log.warning("%s is not used for lesion ids: %s", other.name, fault)
     return sorted(examples, key=lambda example: example.name)
 
 
@@ -64,27 +79,33 @@ def class_numbers(examples: Sequence[Example], classes: Sequence[str]) -> Intege
     return np.array([places.get(example.label.lower(), -1) for example in examples], np.int64)
 
 
-def _tables(folder: Path) -> list[Path]:
-    return [entry for entry in visible_entries(folder) if entry.suffix.lower() in (".csv", ".tsv")]
-
-
-def _only_label_file(folder: Path) -> tuple[Path, list[Row]] | None:
-    labelled, unclear = [], []
-    for path in _tables(folder):
+def _read_tables(folder: Path, columns: Columns, data: Path) -> dict[Path, list[Row] | DataError]:
+    """Every table in the folder: the ISIC challenges keep lesion ids apart from the labels."""
+    paths = [entry for entry in visible_entries(folder) if entry.suffix.lower() in (".csv", ".tsv") and entry.is_file()]
+    tables: dict[Path, list[Row] | DataError] = {}
+    for path in dict.fromkeys([*paths, *[data] * data.is_file()]):
         try:
-            rows = read_rows(path)
-        except NoImageColumnError:
+            tables[path] = read_rows(path, columns)
+        except DataError as error:
+            tables[path] = error
+    return tables
+
+
+def _only_label_file(folder: Path, tables: dict[Path, list[Row] | DataError]) -> Path | None:
+    labelled, unclear = [], []
+    for path, rows in tables.items():
+        if isinstance(rows, NoImageColumnError):
             rows = []
+        if isinstance(rows, DataError):
+            raise rows
         if any(row.label for row in rows):
-            labelled.append((path, rows))
+            labelled.append(path)
         elif not any(row.lesion for row in rows):
             # It may have been meant as labels: if nothing else is, its own error will say what it lacks.
             unclear.append(path)
     if len(labelled) > 1:
-        raise DataError(f"{folder}: several label files ({some(path.name for path, _ in labelled)}); name one")
-    if labelled:
-        return labelled[0]
-    return (unclear[0], read_rows(unclear[0])) if unclear else None
+        raise DataError(f"{folder}: several label files ({some(path.name for path in labelled)}); name one")
+    return next(iter(labelled + unclear), None)
 
 
 def _key(name: str) -> str:
@@ -93,32 +114,19 @@ def _key(name: str) -> str:
     return str(path.with_suffix("") if path.suffix in IMAGE_SUFFIXES else path)
 
 
-def _lesions_beside(folder: Path, label_file: Path | None = None) -> dict[str, str]:
-    """Lesion ids from the other CSVs in a folder; the ISIC challenges keep them apart from the labels."""
-    lesions: dict[str, str] = {}
-    for path in _tables(folder):
-        if path != label_file:
-            try:
-                lesions |= {_key(row.image): row.lesion for row in read_rows(path) if row.lesion}
-            except NoImageColumnError:
-                continue
-            except DataError as error:
-                log.warning("not used for lesion ids: %s", error)
-    return lesions
-
-
-def _from_label_file(path: Path, rows: list[Row]) -> list[Example]:
+def _from_label_file(path: Path, rows: list[Row], lesions: dict[str, str], columns: Columns) -> list[Example]:
     if not any(row.label for row in rows):
-        raise DataError(f"{path}: no labels; use one-hot columns, or a column called one of {', '.join(LABEL_COLUMNS)}")
+        raise DataError(
+            f"{path}: no labels in one-hot columns or under {some(columns.choices()[1])}; give --label-column"
+        )
     root = path.parent
     files: dict[str, list[Path]] = defaultdict(list)
-    for file in find_images(root):
+    for file in (found := list(find_images(root))):
         parts = file.relative_to(root).parts
         for tail in {_key("/".join(parts[start:])) for start in range(len(parts))} | {_key(str(file.absolute()))}:
             files[tail].append(file)
-    lesions = _lesions_beside(root, path)
     examples: dict[Path, Example] = {}
-    missing = []
+    missing, conflicts = [], []
     for row in (row for row in rows if row.label):
         matches = files.get(_key(row.image), [])
         if len(matches) > 1:
@@ -134,16 +142,21 @@ def _from_label_file(path: Path, rows: list[Row]) -> list[Example]:
         lesion = row.lesion or lesions.get(_key(row.image), "")
         example = Example(file, name.as_posix(), row.label, lesion, _GIVEN_PARTS.get(name.parts[0].lower(), ""))
         if (earlier := examples.setdefault(file, example)).label != row.label:
-            raise DataError(f"{path}, line {row.line}: {row.image} is both {earlier.label} and {row.label}; keep one")
+            conflicts.append(f"line {row.line}: {row.image} is both {earlier.label} and {row.label}")
+    if conflicts:
+        raise DataError(
+            f"{path}: {len(conflicts)} rows conflict with earlier ones ({some(conflicts, 20)}); keep one label"
+        )
     if not examples:
         raise DataError(f"{path}: none of its images ({some(missing)}) is under {root}; put the file beside them")
     _left_out(path, "rows have no image", missing)
     _left_out(path, "rows have no label", [row.image or f"line {row.line}" for row in rows if not row.label])
+    named = {file for row in rows for file in files.get(_key(row.image), ())}
+    _left_out(path, "images have no row", [file.relative_to(root).as_posix() for file in found if file not in named])
     return list(examples.values())
 
 
-def _from_folders(root: Path) -> list[Example]:
-    lesions = _lesions_beside(root)
+def _from_folders(root: Path, lesions: dict[str, str]) -> list[Example]:
     spelling: dict[str, str] = {}
     examples = []
     for example in read_unlabelled(root):

@@ -7,11 +7,11 @@ from PIL import Image
 
 from edge_uq.errors import ImageError, MissingExtraError
 
+MAGIC_END = 132
 
-def is_dicom(file: BinaryIO) -> bool:
-    magic = file.read(132)[128:]
-    file.seek(0)
-    return magic == b"DICM"
+
+def is_dicom(start: bytes) -> bool:
+    return start[128:MAGIC_END] == b"DICM"
 
 
 def decode(file: BinaryIO, max_pixels: int) -> Image.Image:
@@ -30,6 +30,9 @@ def decode(file: BinaryIO, max_pixels: int) -> Image.Image:
         raise ImageError(f"larger than {max_pixels // 10**6} megapixels; shrink it")
     if dataset.PixelRepresentation:
         raise ImageError("signed pixels have no known range; save it as an ordinary picture")
+    # GDCM is for the lossless JPEGs. Ordinary ones go through the decoder that all others do.
+    if dataset.file_meta.TransferSyntaxUID == pydicom.uid.JPEGBaseline8Bit:
+        dataset.pixel_array_options(decoding_plugin="pillow")
     try:
         # pydicom has already turned YBR into RGB here, though the tag still says YBR.
         pixels, bits = dataset.pixel_array, dataset.BitsStored

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from edge_uq import dicom
 from edge_uq.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -11,7 +12,7 @@ log = logging.getLogger(__name__)
 # Formats that cannot be decoded are listed too: an error on their row is better than a silent gap.
 IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".webp", ".dcm", ".dicom"}
-    | {".heic", ".heif", ".avif", ".gif"}
+    | {".heic", ".heif", ".hif", ".avif", ".gif"}
 )
 
 
@@ -46,4 +47,19 @@ def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
             except PermissionError:
                 log.warning("%s: no permission to read this folder; its images are left out", entry)
         elif entry.suffix.lower() in IMAGE_SUFFIXES:
+            # A broken link gets its error. A pipe would never answer.
+            if entry.is_file() or not entry.exists():
+                yield entry
+        elif _is_unmarked_dicom(entry):
             yield entry
+
+
+def _is_unmarked_dicom(path: Path) -> bool:
+    """Archives export DICOM as IM000001, or under its UID."""
+    if not path.is_file() or path.suffix.strip(".0123456789") or path.name.upper() == "DICOMDIR":
+        return False
+    try:
+        with path.open("rb") as file:
+            return dicom.is_dicom(file.read(dicom.MAGIC_END))
+    except OSError:
+        return True  # It may be one, so it gets an error and not a silent gap.

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from edge_uq import dicom
+from edge_uq import dicom, heic
 from edge_uq.arrays import Square
 from edge_uq.errors import EdgeUQError, ImageError, UsageError
 
@@ -19,6 +19,7 @@ ImageSource: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | NDArray[
 Channels: TypeAlias = Literal["rgb", "bgr"]
 
 MAX_PIXELS = 128_000_000
+MAX_FILE_BYTES = 512_000_000
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP")
 # The filters of `warnings` belong to the whole process.
 _WARNINGS_TURN = threading.Lock()
@@ -31,6 +32,8 @@ def working_square(source: ImageSource, size: int, channels: Channels = "rgb") -
     """
     if channels not in ("rgb", "bgr") or (channels == "bgr" and not isinstance(source, np.ndarray)):
         raise UsageError(f"channels={channels!r}: use 'rgb', or 'bgr' for an array from OpenCV")
+    if not isinstance(source, str | os.PathLike | bytes | Image.Image | np.ndarray):
+        raise UsageError(f"an image is a path, bytes, a PIL image or an array, not a {type(source).__name__}")
     name = source_path(source) or "image"
     try:
         if isinstance(source, np.ndarray):
@@ -52,8 +55,17 @@ def source_path(source: ImageSource) -> str | None:
 
 
 def _decode(file: BinaryIO, size: int) -> Image.Image:
-    if dicom.is_dicom(file):
+    if file.seek(0, os.SEEK_END) > MAX_FILE_BYTES:
+        raise ImageError(f"the file is larger than {MAX_FILE_BYTES // 10**6} MB; shrink or compress it")
+    file.seek(0)
+    start = file.read(dicom.MAGIC_END)
+    file.seek(0)
+    if not start:
+        raise ImageError("the file is empty; copy it again")
+    if dicom.is_dicom(start):
         return dicom.decode(file, MAX_PIXELS)
+    if heic.is_heic(start):
+        return heic.decode(file, MAX_PIXELS)
     too_large = ImageError(f"larger than {MAX_PIXELS // 10**6} megapixels; shrink it")
     try:
         with _WARNINGS_TURN, warnings.catch_warnings():
@@ -62,7 +74,7 @@ def _decode(file: BinaryIO, size: int) -> Image.Image:
     except Image.DecompressionBombError as error:
         raise too_large from error
     except UnidentifiedImageError as error:
-        raise ImageError("not a JPEG, PNG, TIFF, BMP, WebP or DICOM image, or its header is damaged") from error
+        raise ImageError("not a JPEG, PNG, TIFF, BMP, WebP, HEIC or DICOM image, or its header is damaged") from error
     if image.width * image.height > MAX_PIXELS:
         raise too_large
     # A JPEG decodes at a fraction of its size; twice the target keeps the final filter in charge of sharpness.
@@ -80,13 +92,14 @@ def _from_array(pixels: NDArray[np.uint8], channels: Channels) -> Image.Image:
 
 
 def _shrink(image: Image.Image, size: int) -> Square:
-    profile = image.info.get("icc_profile")
+    profile, display_p3 = image.info.get("icc_profile"), image.info.get("display_p3")
     image = _opaque(_eight_bit(image))
     side = min(image.size)
     left, top = (image.width - side) // 2, (image.height - side) // 2
     if image.size != (size, size):
         image = image.resize((size, size), Image.Resampling.LANCZOS, box=(left, top, left + side, top + side))
-    return np.asarray(_srgb(image, profile))
+    square = np.asarray(_srgb(image, profile))
+    return heic.p3_to_srgb(square) if display_p3 else square
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:
@@ -108,7 +121,9 @@ def _eight_bit(image: Image.Image) -> Image.Image:
 def _opaque(image: Image.Image) -> Image.Image:
     mode = "L" if image.mode in ("1", "L", "LA") else "CMYK" if image.mode == "CMYK" else "RGB"
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        layer = image if image.mode == "RGBA" else image.convert("RGBA")
+        image = Image.new("RGB", image.size, "white")
+        image.paste(layer, mask=layer)
     return image if image.mode == mode else image.convert(mode)
 
 

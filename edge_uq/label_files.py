@@ -9,13 +9,32 @@ from pathlib import Path
 import charset_normalizer
 
 from edge_uq.errors import DataError
+from edge_uq.progress import some
+from edge_uq.records import Record
 
+MAX_FILE_BYTES = 32_000_000
 # Where a file has several of these, the earliest counts.
 IMAGE_COLUMNS = ("image_id", "image", "isic_id", "image_name", "filename", "file_name", "file", "path", "id")
 LABEL_COLUMNS = ("dx", "label", "class", "diagnosis", "target")
 LESION_COLUMNS = ("lesion_id", "lesion")
 # The ISIC 2019 test labels carry these beside their classes.
 _NOT_CLASSES = ("score_weight", "validation_weight")
+
+
+class Columns(Record):
+    """The names of a label file's columns, where they are not the usual ones."""
+
+    image: str | None = None
+    label: str | None = None
+    lesion: str | None = None
+
+    def choices(self) -> list[tuple[str, ...]]:
+        """For the image, the label and the lesion: the names that may hold it."""
+        usual = (IMAGE_COLUMNS, LABEL_COLUMNS, LESION_COLUMNS)
+        return [(_column_name(name),) if name else names for (_, name), names in zip(self, usual, strict=True)]
+
+
+USUAL_COLUMNS = Columns()
 
 
 class NoImageColumnError(DataError):
@@ -31,17 +50,17 @@ class Row:
     lesion: str
 
 
-def read_rows(path: Path) -> list[Row]:
+def read_rows(path: Path, columns: Columns = USUAL_COLUMNS) -> list[Row]:
     """Every row that holds anything. A file of metadata alone gives rows without labels."""
-    header, lines = _table(path)
-    image, label, lesion = (
-        next((name for name in names if name in header), "") for names in (IMAGE_COLUMNS, LABEL_COLUMNS, LESION_COLUMNS)
-    )
+    header, lines = _table(path, columns)
+    image, label, lesion = (next((name for name in names if name in header), "") for names in columns.choices())
     for name in (image, label, lesion):
         if name and list(map(_column_name, header)).count(name) > 1:
             raise DataError(f"{path}: two columns are named {name}; keep one")
     records = [(line, dict(zip(header, cells, strict=False))) for line, cells in lines]
-    classes = [] if label else _one_hot_columns(header, [record for _, record in records], {image, lesion})
+    classes = (
+        [] if label or columns.label else _one_hot_columns(header, [record for _, record in records], {image, lesion})
+    )
     return [
         Row(
             line,
@@ -57,9 +76,15 @@ def _column_name(cell: str) -> str:
     return re.sub(r"[\s-]+", "_", cell.strip().lower())
 
 
-def _table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
+def _table(path: Path, columns: Columns) -> tuple[list[str], list[tuple[int, list[str]]]]:
     """The header, and the numbered rows below it. The header is the first row that names an image column."""
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise DataError(
+            f"{path}: larger than {MAX_FILE_BYTES // 10**6} MB; keep only the image, label and lesion columns"
+        )
     text = str(charset_normalizer.from_path(path).best() or "")
+    choices = columns.choices()
+    known = {name for names in choices for name in names}
     for separator in ",;\t|":
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
         try:
@@ -67,16 +92,16 @@ def _table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
         except csv.Error as error:
             raise DataError(f"{path}, line {reader.line_num}: not valid CSV ({error})") from error
         for position, (_, cells) in enumerate(rows[:50]):
-            if sum(map(bool, cells)) < 2 or not set(map(_column_name, cells)) & set(IMAGE_COLUMNS):
+            if sum(map(bool, cells)) < 2 or not set(map(_column_name, cells)) & set(choices[0]):
                 continue
-            known = IMAGE_COLUMNS + LABEL_COLUMNS + LESION_COLUMNS
             header = [_column_name(cell) if _column_name(cell) in known else cell.lower() for cell in cells]
             body = [(line, row) for line, row in rows[position + 1 :] if row != cells]
             for line, row in body:
                 if any(row[len(header) :]):
                     raise DataError(f"{path}, line {line}: more cells than the header has; quote any {separator!r}")
             return [name or f"#{index}" for index, name in enumerate(header)], body
-    raise NoImageColumnError(f"{path}: no header row names an image column; call it one of {', '.join(IMAGE_COLUMNS)}")
+    mend = "check --image-column" if columns.image else "give --image-column"
+    raise NoImageColumnError(f"{path}: no header row names an image column ({some(choices[0], 20)}); {mend}")
 
 
 def _mark(cell: str) -> bool | None:

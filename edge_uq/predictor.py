@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from typing import Literal, overload
 import numpy as np
 from PIL import Image
 
-from edge_uq import budget, homes
+from edge_uq import budget, homes, quality
 from edge_uq.arrays import Square
 from edge_uq.backends.cpu import CpuBackend
 from edge_uq.bundle import Bundle
@@ -65,7 +65,8 @@ class Predictor:
         backends = candidates(backend)
         self.bundle = opening.result()
         self.name, self.classes = self.bundle.manifest.name, self.bundle.manifest.classes
-        self._workers.submit(lambda: (self.bundle.calibrations, Image.preinit()))
+        self._workers.submit(lambda: self.bundle.calibrations)
+        self._workers.submit(Image.preinit)
         self.sampler = open_first(self.bundle, backends, self._workers)
         self.backend = self.sampler.backend
         calibration = self.bundle.calibration(self.backend, self.sampler.build)
@@ -125,7 +126,7 @@ class Predictor:
         channels: Channels = ...,
         *,
         return_errors: Literal[False] = ...,
-    ) -> Iterator[Result]: ...
+    ) -> Generator[Result, None, None]: ...
 
     @overload
     def predict_many(
@@ -137,7 +138,7 @@ class Predictor:
         channels: Channels = ...,
         *,
         return_errors: Literal[True],
-    ) -> Iterator[Result | EdgeUQError]: ...
+    ) -> Generator[Result | EdgeUQError, None, None]: ...
 
     def predict_many(
         self,
@@ -148,7 +149,7 @@ class Predictor:
         channels: Channels = "rgb",
         *,
         return_errors: bool = False,
-    ) -> Iterator[Result | EdgeUQError]:
+    ) -> Generator[Result | EdgeUQError, None, None]:
         """`predict` for each image, in order. Files are decoded ahead, and images share batches.
 
         An image without an answer raises its error when its turn comes, or with `return_errors` yields it.
@@ -200,14 +201,14 @@ class Predictor:
 
     def _stream(
         self, images: Iterator[ImageSource], settings: Settings, channels: Channels, return_errors: bool
-    ) -> Iterator[Result | EdgeUQError]:
+    ) -> Generator[Result | EdgeUQError, None, None]:
         def decode(image: ImageSource) -> _Decoded:
             try:
                 return source_path(image), working_square(image, self.bundle.manifest.size, channels)
             except ImageError as error:
                 return source_path(image), error
 
-        def answer(group: list[ImageSource | _Decoded]) -> list[Result | EdgeUQError]:
+        def answer(group: Sequence[ImageSource | _Decoded]) -> list[Result | EdgeUQError]:
             with self._in_use():
                 decoded = self._workers.share(lambda one: one if isinstance(one, tuple) else decode(one), group)
                 return list(self._judge(decoded, self._draw(decoded, settings), settings))
@@ -248,6 +249,6 @@ class Predictor:
                 yield BackendError(f"{path or 'image'}: {error}")
                 continue
             result = self.judge.result(
-                method, one.samples[method], one.features, one.statistics, float(square.max()), bool(settings.rule)
+                method, one.samples[method], one.features, one.statistics, quality.measure(square), bool(settings.rule)
             )
             yield replace(result, path=path)

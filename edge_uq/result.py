@@ -16,6 +16,9 @@ class Reason(Word):
     """Why an answer was not accepted."""
 
     TOO_DARK = "too-dark"
+    TOO_BRIGHT = "too-bright"
+    GLARE = "glare"
+    BLURRED = "blurred"
     UNCALIBRATED = "uncalibrated"
     NEW_CAMERA = "new-camera"
     UNFAMILIAR_IMAGE = "unfamiliar-image"
@@ -23,6 +26,8 @@ class Reason(Word):
     UNFAMILIAR_SPREAD = "unfamiliar-spread"
     UNCERTAIN = "uncertain"
     CRITICAL_POSSIBLE = "critical-class-possible"
+    PROVISIONAL = "provisional"
+    REFERRED_BEFORE = "referred-before"
 
 
 class CalibrationStatus(Word):

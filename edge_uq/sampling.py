@@ -1,25 +1,20 @@
 """Running any set of forward passes on images, in batches that the back end can hold."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from edge_uq.arrays import Floats, Integers, Square, Squares
-from edge_uq.backends.protocol import Backend, Batch, Capacity
+from edge_uq.arrays import Floats, Square, Squares
+from edge_uq.backends.protocol import Backend, Capacity
 from edge_uq.bundle import Bundle
 from edge_uq.errors import BackendError, DeviceMemoryError
-from edge_uq.manifest import SOBOL_FILE
-from edge_uq.masks import draw_masks
-from edge_uq.methods import Method, Rows
+from edge_uq.methods import Method
+from edge_uq.passes import Passes, Step
 from edge_uq.stopping import StoppingRule
-from edge_uq.views import sobol_views
 
 _MOST_KEPT_MASK_VALUES = 2**19
-
-_Step = tuple[int, Integers, Batch]
-"""A network's number, the rows that it runs, and their views and masks."""
 
 
 @dataclass(frozen=True)
@@ -41,9 +36,9 @@ class Sampler:
         self.manifest, self.backend, self.engines, self.build = bundle.manifest, backend, engines, build
         limits = [engine.capacity for engine in engines]
         self.capacity = Capacity(*map(min, zip(*((c.images, c.views, c.rows) for c in limits), strict=True)))
-        self._points = bundle.tensors(SOBOL_FILE)["points"]
+        passes = self._passes = Passes(bundle)
         # Every image gets the same views and masks, so the usual ones are drawn once.
-        self._kept_steps = functools.lru_cache(16)(lambda *settings: list(self._steps(*settings)))
+        self._kept_steps = functools.lru_cache(16)(lambda *settings: list(passes.steps(*settings)))
 
     def images_at_once(self, method: Method, samples: int) -> int:
         """How many images it pays to hand over together."""
@@ -86,10 +81,10 @@ class Sampler:
     def _draw(
         self, squares: Squares, methods: tuple[Method, ...], numbers: range, seed: int, capacity: Capacity
     ) -> list[Drawn]:
-        ends = np.cumsum([len(part) for part in self._parts(methods, numbers)])
+        ends = np.cumsum([len(part) for part in self._passes.parts(methods, numbers)])
         mask_values = ends[-1] * max(network.mask_size for network in self.manifest.networks)
-        make_steps = self._kept_steps if mask_values <= _MOST_KEPT_MASK_VALUES else self._steps
-        steps: Iterable[_Step] = make_steps(methods, numbers, seed, capacity)
+        make_steps = self._kept_steps if mask_values <= _MOST_KEPT_MASK_VALUES else self._passes.steps
+        steps: Iterable[Step] = make_steps(methods, numbers, seed, capacity)
         probabilities = np.empty((len(squares), ends[-1], len(self.manifest.classes)), np.float32)
         plain: list[tuple[Floats, Floats]] = []
         for network, chosen, batch in steps:
@@ -103,29 +98,3 @@ class Sampler:
             Drawn({method: own[ends[i] : ends[i + 1]] for i, method in enumerate(methods)}, *vectors)
             for own, vectors in zip(probabilities, plain, strict=True)
         ]
-
-    def _parts(self, methods: Sequence[Method], numbers: range) -> list[Rows]:
-        """The plain pass if the samples start here, then each method's passes."""
-        plain = Rows.of(Method.TTA, range(0 if numbers.start else 1), 1)
-        return [plain, *(Rows.of(method, numbers, len(self.engines)) for method in methods)]
-
-    def _steps(self, methods: tuple[Method, ...], numbers: range, seed: int, capacity: Capacity) -> Iterator[_Step]:
-        """Each network's rows in order of view, cut to the capacity."""
-        rows = Rows.joined(self._parts(methods, numbers))
-        for network in range(len(self.engines)):
-            own = np.flatnonzero(rows.network == network)
-            own = own[np.argsort(rows.view[own], kind="stable")]
-            while len(own):
-                views_so_far = np.unique(rows.view[own], return_inverse=True)[1]
-                count = min(capacity.rows, int((views_so_far < capacity.views).sum()))
-                yield network, own[:count], self._batch(rows, network, own[:count], seed)
-                own = own[count:]
-
-    def _batch(self, rows: Rows, network: int, chosen: Integers, seed: int) -> Batch:
-        numbers, view_of = np.unique(rows.view[chosen], return_inverse=True)
-        specs = self.manifest.networks[network].masks
-        return Batch(
-            sobol_views(self.manifest.views, self._points, numbers, seed),
-            view_of.astype(np.int64),
-            {spec.name: draw_masks(spec, layer, rows.mask[chosen], seed) for layer, spec in enumerate(specs)},
-        )

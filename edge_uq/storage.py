@@ -1,13 +1,14 @@
 """Writes that either happen whole or leave what was there."""
 
 import ctypes
+import glob
 import hashlib
 import os
 import shutil
 import sys
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _AT_FDCWD = -100
@@ -45,8 +46,13 @@ def staged_folder(target: Path) -> Iterator[Path]:
     """Yields an empty folder beside `target`, and swaps it into place if the block finishes."""
     target = target.resolve()
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+    for other in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}.partial"):
+        # One that no process holds was left by one that was killed.
+        with suppress(OSError), _held(other) as abandoned:
+            if abandoned:
+                shutil.rmtree(other)
     draft.mkdir(parents=True)
-    try:
+    with _held(draft), _removed_after(draft):
         yield draft
         for path in draft.rglob("*"):
             if path.is_file():
@@ -55,8 +61,32 @@ def staged_folder(target: Path) -> Iterator[Path]:
             _exchange(draft, target)
         else:
             draft.rename(target)
+
+
+@contextmanager
+def _held(folder: Path) -> Iterator[bool]:
+    """Whether this process got the folder's lock, which ends with the block or with the process."""
+    if sys.platform == "win32":
+        yield False
+        return
+    import fcntl
+
+    handle, locked = os.open(folder, os.O_RDONLY), False
+    try:
+        with suppress(OSError):
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            locked = True
+        yield locked
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        os.close(handle)
+
+
+@contextmanager
+def _removed_after(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _flush(path: Path) -> None:

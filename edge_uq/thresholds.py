@@ -6,6 +6,7 @@ from pydantic import Field
 from edge_uq.arrays import Flags, Floats, Integers
 from edge_uq.methods import Method
 from edge_uq.records import Record
+from edge_uq.result import Reason
 from edge_uq.stopping import StoppingRule
 
 DEFAULT_MAX_ERROR = 0.05
@@ -59,6 +60,8 @@ class Calibration(Record):
     stopping: StoppingRule | None = None
     adaptive: dict[Method, Procedure] = Field(default_factory=dict)
     """For the methods that vary the views: the calibration of what `stopping` gives."""
+    quality_limits: dict[Reason, float] = Field(default_factory=dict)
+    """A picture whose score passes one of these must be retaken."""
     build: str | None = None
     """The TensorRT engine that was measured."""
 

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import re
+import signal
 import time
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -65,7 +66,9 @@ def cases(bundle: Bundle, backend: str, methods: Sequence[Method] | None, counts
 
 def measure_apart(case: Case, files: Sequence[Path], seconds: float) -> Timing:
     """In a process of its own, since a process's peak memory never falls."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), signal.signal, (signal.SIGINT, signal.SIG_DFL)
+    ) as process:
         try:
             return process.submit(measure, case, files[:_MOST_IMAGES], seconds).result()
         except BrokenProcessPool as error:

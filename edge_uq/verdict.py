@@ -5,7 +5,7 @@ from itertools import compress
 
 import numpy as np
 
-from edge_uq import measures, thresholds
+from edge_uq import measures, quality, thresholds
 from edge_uq.arrays import Floats
 from edge_uq.distances import Distances
 from edge_uq.methods import Method
@@ -13,9 +13,7 @@ from edge_uq.result import CalibrationStatus, Reason, Result, Verdict
 from edge_uq.stopping import StoppingRule
 from edge_uq.thresholds import Calibration, Procedure
 
-# Twelve-bit data in a 16-bit file stays below level 16; resizing overshoots that a little.
-_DARKEST_USABLE = 24
-_UNFAMILIAR = {"image": Reason.UNFAMILIAR_IMAGE, "lesion": Reason.UNFAMILIAR_LESION}
+UNFAMILIAR = {"image": Reason.UNFAMILIAR_IMAGE, "lesion": Reason.UNFAMILIAR_LESION}
 
 
 @dataclass(frozen=True)
@@ -32,10 +30,10 @@ class Judge:
         samples: Floats,
         features: Floats,
         statistics: Floats,
-        brightest: float,
+        picture: Floats,
         adaptive: bool = False,
     ) -> Result:
-        """`samples` is (T, classes), and finite. `brightest` is the working square's highest level.
+        """`samples` is (T, classes), and finite. `picture` is from `quality.measure`.
 
         `adaptive` says that the calibration's stopping rule chose T.
         """
@@ -47,7 +45,7 @@ class Judge:
         limits = self.ood_limits(method, count)
         # Written so that a NaN counts as unfamiliar.
         unfamiliar = [
-            _UNFAMILIAR.get(name, Reason.UNFAMILIAR_SPREAD)
+            UNFAMILIAR.get(name, Reason.UNFAMILIAR_SPREAD)
             for name, limit in limits.items()
             if not scores[name] <= limit
         ]
@@ -73,8 +71,8 @@ class Judge:
         )
         if self.calibration and method.procedure in self.calibration.procedures:
             result = self._calibrated(result, mean, count, unfamiliar, self.calibration)
-        if brightest < _DARKEST_USABLE:
-            return replace(result, verdict=Verdict.RETAKE, reasons=(Reason.TOO_DARK, *result.reasons))
+        if faults := quality.faults(picture, self.calibration.quality_limits if self.calibration else {}):
+            return replace(result, verdict=Verdict.RETAKE, reasons=(*faults, *result.reasons))
         return result
 
     def stopping_rule(self, method: Method) -> StoppingRule | None:

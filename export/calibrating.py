@@ -6,13 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from edge_uq import golden, homes
 from edge_uq.calibration.evidence import gather
 from edge_uq.calibration.familiarity import Familiar
 from edge_uq.calibration.fitting import HeldOut
+from edge_uq.calibration.limits import quality_limits
 from edge_uq.datasets import Example, class_numbers, read_labelled
 from edge_uq.errors import BundleError, DataError
 from edge_uq.export.inheritance import Bequest
+from edge_uq.label_files import USUAL_COLUMNS, Columns
 from edge_uq.methods import Method
 from edge_uq.parts import Part
 from edge_uq.progress import Track, some
@@ -28,14 +32,16 @@ class Images:
     train: list[Example]
     held: list[Example]
     """Those that shaped no weight, for calibration."""
+    groups: Sequence[str] = ()
+    """Their lesions. Without training images, the distances are fitted on them in folds."""
 
 
-def find_images(run: Run, data: Path | None, track: Track) -> Images | None:
+def find_images(run: Run, data: Path | None, columns: Columns, track: Track) -> Images | None:
     """The run's images, recognised by their fingerprints, in `data` or else where it was trained."""
     data = data or (Path(run.record.data) if run.record.data and Path(run.record.data).exists() else None)
     if data is None:
         return None
-    images = survey(read_labelled(data), track)
+    images = survey(read_labelled(data, run.record.columns if columns == USUAL_COLUMNS else columns), track)
     known = class_numbers([image.example for image in images], run.record.classes) >= 0
     parts = parts_seen(images, run.record.seen)
     found = {}
@@ -53,10 +59,18 @@ def measure(
     sampler: Sampler, images: Images, methods: Sequence[Method], T: int, outputs: golden.Golden, track: Track
 ) -> Bequest:
     classes = sampler.manifest.classes
-    distances = Familiar.gather(sampler, images.train, class_numbers(images.train, classes), track).fit()
+    labels = class_numbers(images.held, classes)
     evidence = gather(sampler, images.held, methods, T, track, "Calibrating")
-    scores = distances.scores(evidence.features, evidence.statistics)
-    return Bequest(HeldOut(evidence.samples, class_numbers(images.held, classes), scores), distances, outputs)
+    if images.train:
+        familiar = Familiar.gather(sampler, images.train, class_numbers(images.train, classes), track)
+        distances = familiar.fit()
+        scores = distances.scores(evidence.features, evidence.statistics)
+        # A picture's quality does not depend on the weights, so the training images count too.
+        pictures = np.concatenate([evidence.quality, familiar.plain.quality])
+    else:
+        familiar = Familiar.gather(sampler, images.held, labels, track, evidence)
+        distances, scores, pictures = familiar.fit(), familiar.held_out_scores(images.groups), evidence.quality
+    return Bequest(HeldOut(evidence.samples, labels, scores, quality_limits(pictures)), distances, outputs)
 
 
 def stored_in(run: Run, needed: bool) -> Bequest | None:

@@ -1,7 +1,10 @@
 """A masked network as one ONNX graph."""
 
+import io
 import logging
+import re
 import warnings
+from contextlib import redirect_stderr
 
 import numpy as np
 import onnx
@@ -11,12 +14,9 @@ import torch
 from onnx import helper, numpy_helper
 
 from edge_uq.errors import ExportError
-from edge_uq.export.surgery import OPSET, OUTPUTS, as_model
+from edge_uq.export.layers import Trail, followed
+from edge_uq.export.surgery import OPSET, OUTPUTS, RANDOM, as_model
 from edge_uq.export.tracing import MaskedNetwork
-
-_RANDOM = {"Dropout", "Bernoulli", "Multinomial"} | {
-    f"Random{k}{s}" for k in ("Normal", "Uniform") for s in ("", "Like")
-}
 
 
 def to_onnx(network: MaskedNetwork) -> onnx.GraphProto:
@@ -24,13 +24,16 @@ def to_onnx(network: MaskedNetwork) -> onnx.GraphProto:
     inputs = (torch.zeros(2, network.size, network.size, 3), *(torch.ones(2, *spec.shape) for spec in network.masks))
     batch = {0: torch.export.Dim.DYNAMIC}
     # The exporter warns of its own internals, and of packages that this network does not use.
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for name in ("torch.onnx", "torch.fx.experimental.symbolic_shapes"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    shapes = (batch, tuple(batch for _ in network.masks)) if network.masks else (batch,)
+    traced = None
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), followed(network.network) as trail, redirect_stderr(io.StringIO()):
             warnings.simplefilter("ignore")
-            shapes = (batch, tuple(batch for _ in network.masks)) if network.masks else (batch,)
+            traced = torch.export.export(network, inputs, dynamic_shapes=shapes)
             program = torch.onnx.export(
-                torch.export.export(network, inputs, dynamic_shapes=shapes),
+                traced,
                 input_names=["views", *(spec.name for spec in network.masks)],
                 output_names=OUTPUTS,
                 opset_version=OPSET,
@@ -40,7 +43,7 @@ def to_onnx(network: MaskedNetwork) -> onnx.GraphProto:
                 verbose=False,
             )
     except Exception as error:  # Tracing runs the network's own code, which may raise anything.
-        raise ExportError(f"PyTorch cannot export this network: {str(error).strip().splitlines()[0]}") from error
+        raise _refusal(error, trail, traced) from error
     assert program is not None
     onnxscript.optimizer.inline(program.model)
     onnxscript.optimizer.fold_constants(program.model)
@@ -48,10 +51,27 @@ def to_onnx(network: MaskedNetwork) -> onnx.GraphProto:
     # The metadata holds stack traces, with the paths of the exporting machine.
     onnx_ir.passes.common.ClearMetadataAndDocStringPass()(program.model)
     graph = program.model_proto.graph
-    if random := sorted({node.op_type for node in graph.node} & _RANDOM):
+    if random := sorted({node.op_type for node in graph.node} & RANDOM):
         raise ExportError(f"the network draws random numbers of its own ({', '.join(random)}), which no seed controls")
     _use_global_pooling(graph)
     return graph
+
+
+def _refusal(error: BaseException, trail: Trail, traced: torch.export.ExportedProgram | None) -> ExportError:
+    """Tracing stops inside the layer at fault. The translation that follows names a node, which knows its layer."""
+    place = trail.here
+    while error.__cause__ and traced:
+        named = re.search(r"node %(\w+)", str(error))
+        for node in (node for node in traced.graph.nodes if named and node.name == named[1]):
+            paths = [
+                path.removeprefix("network").removeprefix(".") for path, _ in node.meta["nn_module_stack"].values()
+            ]
+            place = next((trail.describe(layer) for layer, name in trail.names.items() if name == paths[-1]), place)
+        error = error.__cause__
+    cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+    if "data-dependent" in cause:
+        cause = "what it does depends on the values in a tensor, and a graph cannot"
+    return ExportError(f"{place} cannot be exported: {cause}")
 
 
 def folded(graph: onnx.GraphProto) -> onnx.GraphProto:

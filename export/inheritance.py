@@ -43,6 +43,8 @@ class Bequest:
         }
         tensors = {f"{group}/{name}": array for group, arrays in groups.items() for name, array in arrays.items()}
         tensors["labels"] = self.held.labels
+        if self.held.quality_limits is not None:
+            tensors["quality_limits"] = self.held.quality_limits
         with staged_file(run / BEQUEST_FILE) as draft:
             write_tensors(draft, tensors | {"sha256": frombuffer(_checksum(tensors), uint8)})
 
@@ -63,7 +65,9 @@ class Bequest:
             return {name.removeprefix(prefix): array for name, array in tensors.items() if name.startswith(prefix)}
 
         samples = {Method(name): array for name, array in group("samples/").items()}
-        held = HeldOut(samples, tensors["labels"], dict(sorted(group("scores/").items())))
+        held = HeldOut(
+            samples, tensors["labels"], dict(sorted(group("scores/").items())), tensors.get("quality_limits")
+        )
         return cls(held, Distances.from_tensors(group("distances/")), group("golden/"))
 
 

@@ -4,15 +4,15 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from edge_uq import homes
 from edge_uq.bundle import Bundle
 from edge_uq.errors import ExportError, UsageError
 from edge_uq.export import calibrating
 from edge_uq.export.bundling import Member, Model, write_bundle
 from edge_uq.export.conversion import to_onnx
+from edge_uq.export.probing import EARLY_STAGES
 from edge_uq.export.targets import Target
 from edge_uq.export.tracing import MaskedNetwork
-from edge_uq.manifest import Precision
+from edge_uq.label_files import USUAL_COLUMNS, Columns
 from edge_uq.methods import DEFAULT_T, Method
 from edge_uq.parts import Part, Seen
 from edge_uq.progress import Track, silent
@@ -20,8 +20,6 @@ from edge_uq.thresholds import DEFAULT_MAX_ERROR
 from edge_uq.training.runs import Run
 
 log = logging.getLogger(__name__)
-
-_EARLY_STAGES = 3
 
 
 def export_runs(
@@ -36,6 +34,7 @@ def export_runs(
     precision: str = "fp32",
     engine: str = "onnx",
     backend: str = "auto",
+    columns: Columns = USUAL_COLUMNS,
     track: Track = silent,
 ) -> Bundle:
     """Export one run, or several as an ensemble, and calibrate every T up to `T`.
@@ -46,7 +45,7 @@ def export_runs(
     _check_runs(runs, method)
     target = Target.checked(out, first.classes, critical, max_error, T, precision, engine, backend)
     masked = [masked_network(run, method) for run in runs]
-    images = calibrating.find_images(runs[0], data, track)
+    images = calibrating.find_images(runs[0], data, columns, track)
     target.check_images(images)
     stored = calibrating.stored_in(runs[0], needed=not images) if len(runs) == 1 else None
     all_bsm = all(run.record.recipe.loss == "bsm" for run in runs)
@@ -62,11 +61,6 @@ def export_runs(
     if measured and len(runs) == 1:
         calibrating.bequeath(runs[0], measured, stored)
     return Bundle.open(out)
-
-
-def default_out(names: Sequence[str], method: Method, precision: Precision) -> Path:
-    parts = [names[0], *["ensemble"] * (len(names) > 1), method, *[precision] * (precision is not Precision.FP32)]
-    return homes.MODELS / "-".join(parts)
 
 
 def _check_runs(runs: Sequence[Run], method: Method) -> None:
@@ -97,7 +91,7 @@ def _check_runs(runs: Sequence[Run], method: Method) -> None:
 
 def masked_network(run: Run, method: Method) -> MaskedNetwork:
     network = run.network()
-    stages = [(stage.end, stage.channels) for stage in network.stages()[:_EARLY_STAGES]]
+    stages = [(stage.end, stage.channels) for stage in network.stages()[:EARLY_STAGES]]
     masked = MaskedNetwork(network, stages, run.record.recipe.size)
     if method.varies_masks and not masked.masks:
         raise ExportError(

@@ -24,8 +24,8 @@ log = logging.getLogger(__name__)
 
 _RANGE_VIEWS, _TRIAL_VIEWS = 128, 24
 _BINS = 2048
-# The logits' error, as a share of their spread over the classes. Chosen on the stopping images of two networks.
-_MOST_NOISE = 0.05
+# The logits' error, as a share of their spread over the classes. At 0.05, a ResNet-18 failed the gate.
+_MOST_NOISE = 0.04
 
 
 def quantise(

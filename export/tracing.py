@@ -1,72 +1,46 @@
 """A network in evaluation mode whose dropout is a multiplication by mask inputs."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from edge_uq.arrays import Floats
 from edge_uq.errors import ExportError
-from edge_uq.masks import MaskSpec
+from edge_uq.export.interception import Interceptor
+from edge_uq.export.probing import probe
 
-_ELEMENTWISE = (functional.dropout, torch.dropout)
-_CHANNELWISE = (functional.dropout1d, functional.dropout2d, functional.dropout3d, torch.feature_dropout)
-_UNSUPPORTED = (functional.alpha_dropout, functional.feature_alpha_dropout)
 # Keeps the logarithm of a flat channel finite, and above float32's noise.
-_VARIANCE_FLOOR = 1e-3
+VARIANCE_FLOOR = 1e-3
+# The lesion distance stores the square of this many numbers.
+MOST_FEATURES = 2048
 
-
-class _Interceptor(TorchFunctionMode):
-    """Sees every call, so it also finds dropout that is no module, as in timm's EfficientNet."""
-
-    def __init__(self, masks: Sequence[Tensor], view_of: Tensor | None = None) -> None:
-        super().__init__()
-        self._masks, self._view_of = masks, view_of
-        self.specs: list[MaskSpec] = []
-        self.features: Tensor | None = None
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func in _UNSUPPORTED:
-            raise ExportError(f"{func.__name__} is not a plain multiplication, and cannot be exported as a mask")
-        if func in _ELEMENTWISE or func in _CHANNELWISE:
-            return self._dropout(args[0], args[1] if len(args) > 1 else kwargs["p"], func in _CHANNELWISE)
-        if func is functional.linear:
-            self.features = args[0]
-        elif func is functional.conv2d:
-            self.features = args[0].movedim(1, -1)
-        return func(*args, **kwargs)
-
-    def _dropout(self, values: Tensor, rate: float, channelwise: bool) -> Tensor:
-        if rate == 0:
-            return values
-        shape = (values.shape[1], *[1] * (values.ndim - 2)) if channelwise else tuple(values.shape[1:])
-        layer = len(self.specs)
-        self.specs.append(MaskSpec(name=f"mask_{layer}", shape=tuple(map(int, shape)), rate=rate))
-        if layer == 0 and self._view_of is not None:
-            values = values[self._view_of]
-        return values * self._masks[layer] if self._masks else values
+Watched = tuple[nn.Module, int]
+"""A layer, and the number of channels that it gives."""
 
 
 class MaskedNetwork(nn.Module):
-    """(views, *masks) to (logits, the last layer's input, early-stage statistics). No masks means no dropout."""
+    """(views, *masks) to (logits, features, early-stage statistics). No masks means no dropout."""
 
-    def __init__(self, network: nn.Module, stages: Sequence[tuple[nn.Module, int]], size: int) -> None:
-        """`stages` are the early modules, each with its number of channels."""
+    def __init__(
+        self,
+        network: nn.Module,
+        stages: Sequence[Watched],
+        size: int,
+        features: Watched | None = None,
+        sampled: bool = True,
+    ) -> None:
+        """The features are the last layer's input, unless a layer is given. Without `sampled`, it has no masks."""
         super().__init__()
         self.network = network
         self.eval()
-        self._stages = list(stages)
+        self._stages, self._features, self._sampled = list(stages), features, sampled
         self.size = size
-        with torch.no_grad(), _Interceptor(()) as seen:
-            network(torch.zeros(2, size, size, 3))
-        self.masks = tuple(seen.specs)
+        self.masks = probe(network, size, sampled).masks
 
     def forward(self, views: Tensor, *masks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return self.by_view(views, masks, None, None)
@@ -74,6 +48,13 @@ class MaskedNetwork(nn.Module):
     def logits(self, views: Floats, masks: Sequence[Floats]) -> Floats:
         with torch.no_grad():
             return self(torch.from_numpy(views), *map(torch.from_numpy, masks))[0].numpy()
+
+    def varies(self) -> bool:
+        views = torch.linspace(0, 255, self.size**2 * 3).view(1, self.size, self.size, 3)
+        with torch.no_grad():
+            return not torch.equal(
+                self(views)[0], self(views, *(torch.zeros(1, *spec.shape) for spec in self.masks))[0]
+            )
 
     def branches_at_first_mask(self) -> bool:
         """Whether nothing bypasses the first mask, and the early stages precede it, so that `view_of` may be given."""
@@ -95,6 +76,7 @@ class MaskedNetwork(nn.Module):
             return _channel_statistics(maps if watched is None else maps[watched].float(), channels)
 
         statistics: list[Tensor] = []
+        named: list[Tensor] = []
         with ExitStack() as hooks:
             for module, channels in self._stages:
 
@@ -103,17 +85,31 @@ class MaskedNetwork(nn.Module):
                         statistics.append(summarise(output, channels))
 
                 hooks.enter_context(module.register_forward_hook(watch))
-            with _Interceptor(masks, view_of) as seen:
+            if self._features:
+                layer, width = self._features
+                hook = layer.register_forward_hook(
+                    lambda _m, _i, output: named.append(_maps(output, width).mean((2, 3)))
+                )
+                hooks.enter_context(hook)
+            with Interceptor(masks, view_of, self._sampled) as seen:
                 logits = self.network(views)
-        if seen.features is None:
-            raise ExportError("the network has no linear or convolutional layer to take features from")
-        features = seen.features if seen.features.ndim == 2 else seen.features.flatten(1, -2).mean(1)
+        if (features := named[0] if named else seen.features) is None:
+            raise ExportError("the network has no linear or convolutional layer to take features from; name a layer")
+        features = features if features.ndim == 2 else features.flatten(1, -2).mean(1)
+        if (run := math.ceil(features.shape[1] / MOST_FEATURES)) > 1:
+            features = functional.pad(features, (0, -features.shape[1] % run)).unflatten(1, (-1, run)).mean(2)
         return logits, features, torch.cat(statistics or [summarise(views, 3)], dim=1)
 
 
-def _channel_statistics(maps: Tensor, channels: int) -> Tensor:
+def _maps(values: Tensor, channels: int) -> Tensor:
+    """(N, channels, height, width), from maps with their channels second or last, tokens, or vectors."""
+    if values.ndim == 4 and values.shape[1] == channels:
+        return values
+    return values.unsqueeze(1).movedim(-1, 1).flatten(2).unsqueeze(-1)
+
+
+def _channel_statistics(values: Tensor, channels: int) -> Tensor:
     """(N, 2 * channels): each channel's mean and log deviation over all positions."""
-    if maps.ndim != 4 or maps.shape[1] != channels:
-        maps = maps.movedim(-1, 1).flatten(2).unsqueeze(-1)
-    mean, square = (values.mean((2, 3), keepdim=True).flatten(1) for values in (maps, maps * maps))
-    return torch.cat([mean, 0.5 * torch.log(torch.relu(square - mean * mean) + _VARIANCE_FLOOR)], dim=1)
+    maps = _maps(values, channels)
+    mean, square = (each.mean((2, 3), keepdim=True).flatten(1) for each in (maps, maps * maps))
+    return torch.cat([mean, 0.5 * torch.log(torch.relu(square - mean * mean) + VARIANCE_FLOOR)], dim=1)

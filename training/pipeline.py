@@ -12,6 +12,7 @@ from edge_uq.arrays import Integers
 from edge_uq.datasets import Example, class_numbers, read_labelled
 from edge_uq.errors import DataError, UsageError
 from edge_uq.folders import visible_entries
+from edge_uq.label_files import USUAL_COLUMNS, Columns
 from edge_uq.parts import Part
 from edge_uq.progress import Track, silent, some
 from edge_uq.spreadsheet import csv_line
@@ -22,16 +23,18 @@ from edge_uq.training.batches import Squares
 from edge_uq.training.loop import Trainer
 from edge_uq.training.networks import build
 from edge_uq.training.recipes import FINETUNE, Recipe
-from edge_uq.training.runs import CHECKPOINT_FILE, DOUBTS_FILE, RUN_FILE, Run, RunRecord, write_weights
+from edge_uq.training.runs import CHECKPOINT_FILE, DOUBTS_FILE, RUN_FILE, RUN_VERSION, Run, RunRecord, write_weights
 from edge_uq.training.splits import split
 
 log = logging.getLogger(__name__)
 
 
-def train(data: Path, out: Path, recipe: Recipe = FINETUNE, track: Track = silent) -> Run:
+def train(
+    data: Path, out: Path, recipe: Recipe = FINETUNE, track: Track = silent, columns: Columns = USUAL_COLUMNS
+) -> Run:
     """Train a network on `data` into the folder `out`. The same call resumes a run that was cut short."""
     earlier = _earlier_run(out, recipe)
-    images = survey(_without(read_labelled(data), recipe.excluded_classes), track)
+    images = survey(_without(read_labelled(data, columns), recipe.excluded_classes), track)
     classes = tuple(sorted({image.example.label for image in images}))
     if len(classes) < 2:
         raise DataError(f"{data}: only one class ({classes[0]}); training needs at least two")
@@ -41,11 +44,12 @@ def train(data: Path, out: Path, recipe: Recipe = FINETUNE, track: Track = silen
     parts[Part.TRAIN] = _fraction(parts[Part.TRAIN], recipe)
     described = [(image.example.name, image.fingerprint, image.example.label, image.group) for image in images]
     record = RunRecord(
-        format_version=1,
+        format_version=RUN_VERSION,
         name=out.resolve().name,
         recipe=recipe,
         classes=classes,
         data=str(data.resolve()),
+        columns=columns,
         data_sha256=hashlib.sha256(repr(described).encode()).hexdigest(),
         split={part: {image.example.name: image.fingerprint.hex() for image in parts[part]} for part in Part},
     )

@@ -2,19 +2,20 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Final, Literal
 
 import safetensors.torch
 import torch
 
 from edge_uq.errors import BundleError, UsageError
+from edge_uq.label_files import USUAL_COLUMNS, Columns
 from edge_uq.parts import Part, Seen
 from edge_uq.records import Record, read_versioned
 from edge_uq.storage import sha256, staged_file, write_text
 from edge_uq.training.networks import Classifier, build
 from edge_uq.training.recipes import Recipe
 
-RUN_VERSION = 1
+RUN_VERSION: Final = 2
 RUN_FILE = "run.json"
 WEIGHTS_FILE = "weights.safetensors"
 CHECKPOINT_FILE = "checkpoint.pt"
@@ -29,12 +30,13 @@ class Epoch(Record):
 
 
 class RunRecord(Record):
-    format_version: Literal[1]
+    format_version: Literal[1, 2]
     name: str
     recipe: Recipe
     classes: tuple[str, ...]
     data: str | None
     """Where the images were; None in a run that is passed on without them."""
+    columns: Columns = USUAL_COLUMNS
     data_sha256: str
     """Of the images' names, fingerprints and labels."""
     history: tuple[Epoch, ...] = ()

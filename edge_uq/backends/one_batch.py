@@ -23,6 +23,21 @@ class Graph(Protocol):
     def close(self) -> None: ...
 
 
+def graph_feed(squares: Squares, batch: Batch) -> Tensors:
+    """Every input that a sampler graph may have, with the batch repeated for each image."""
+    images, views, rows = len(squares), len(batch.views), len(batch.view_of)
+    numbers = np.arange(images, dtype=np.int64)
+    repeated = {"affine": batch.views.affine, "colour": batch.views.colour, **batch.masks}
+    return {
+        "square": squares[0],
+        "squares": squares,
+        "square_of": numbers.repeat(views),
+        "view_of": (numbers[:, None] * views + batch.view_of).ravel(),
+        "first_rows": numbers * rows,
+        **{name: np.concatenate([each] * images) if images > 1 else each for name, each in repeated.items()},
+    }
+
+
 class OneBatchBackend:
     def __init__(self, graph: Graph, capacity: Capacity) -> None:
         # The graph of a format 1 bundle takes one `square`.
@@ -31,17 +46,7 @@ class OneBatchBackend:
         self._turn = threading.Lock()
 
     def run(self, squares: Squares, batch: Batch) -> Outputs:
-        images, views, rows = len(squares), len(batch.views), len(batch.view_of)
-        numbers = np.arange(images, dtype=np.int64)
-        repeated = {"affine": batch.views.affine, "colour": batch.views.colour, **batch.masks}
-        feed: Tensors = {
-            "square": squares[0],
-            "squares": squares,
-            "square_of": numbers.repeat(views),
-            "view_of": (numbers[:, None] * views + batch.view_of).ravel(),
-            "first_rows": numbers * rows,
-            **{name: np.concatenate([each] * images) if images > 1 else each for name, each in repeated.items()},
-        }
+        images, rows, feed = len(squares), len(batch.view_of), graph_feed(squares, batch)
         with self._turn:
             found = self._graph.run({name: feed[name] for name in self._graph.inputs})
         probabilities, features, statistics = (found[name] for name in OUTPUTS)

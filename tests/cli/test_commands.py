@@ -135,3 +135,18 @@ def test_calibrate_needs_no_torch(bundle, tmp_path):
     arguments = ["calibrate", site, "--model", bundle.folder, "--out", tmp_path / "out", "--T", "2"]
     finished = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, text=True)
     assert finished.stdout.split() == [str(tmp_path / "out"), "False"], finished.stderr
+
+
+def test_named_columns_are_remembered_from_train_to_export(cli, tmp_path):
+    data = write_set(tmp_path / "data" / "photos", {"mel": 20, "nv": 30}).parent
+    rows = [f"{path.stem};{path.parent.name}\n" for path in data.rglob("*.png")]
+    (data / "labels.csv").write_text("".join(["Foto;Befund\n", *rows]))
+    tiny = ["--arch", "test_efficientnet", "--no-pretrained", "--size", 32, "--epochs", 1, "--out", tmp_path / "run"]
+    assert "--image-column" in cli("train", data, *tiny).err
+    assert cli("train", data, *tiny, "--image-column", "Foto", "--label-column", "Befund").status == 0
+    assert "calibration measured" in cli("export", tmp_path / "run", "--T", 2, "--out", tmp_path / "bundle").err
+
+
+@pytest.mark.parametrize("command", ["train", "export", "calibrate", "infer", "evaluate", "inspect", "benchmark"])
+def test_help_gives_an_example(cli, command):
+    assert f"Example: edge-uq {command}" in cli(command, "--help").out

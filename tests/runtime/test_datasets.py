@@ -1,3 +1,4 @@
+import os
 from collections import Counter
 
 import pytest
@@ -6,7 +7,7 @@ from PIL import Image
 
 from edge_uq.datasets import read_examples, read_labelled
 from edge_uq.errors import DataError
-from edge_uq.label_files import read_rows
+from edge_uq.label_files import Columns, read_rows
 from edge_uq.parts import Part
 from edge_uq.survey import parts_seen, survey
 
@@ -33,6 +34,7 @@ SPELLINGS = {
     "tabs": CLEAN.replace(",", "\t"),
     "byte-order mark": CLEAN.encode("utf-8-sig"),
     "UTF-16": CLEAN.encode("utf-16"),
+    "Windows code page": CLEAN.encode("cp1252"),
     "trailing commas": CLEAN.replace("mel\n", "mel,\n").replace("nv\n", "nv,,\n"),
     "title and empty rows": "Clinic export, 2024\n\n" + CLEAN.replace("\n", "\r\n,,\r\n"),
     "letter case and spaces": CLEAN.replace("image_id", "Image ID").replace("mel", " MEL ").replace("dx", "DX"),
@@ -116,3 +118,26 @@ def test_a_resaved_copy_is_recognised_and_an_unreadable_file_named(tmp_path, cap
 def test_real_label_files_give_their_published_counts(real_data, name, rows, classes, melanomas):
     counts = Counter(row.label for row in read_rows(real_data / "label-files" / name))
     assert (counts.total(), len(counts), counts["mel"]) == (rows, classes, melanomas)
+
+
+def test_columns_can_be_named_and_a_wrong_name_is_not_passed_over(folder):
+    (folder / "labels.csv").write_text("Fall;Foto Nr;Befund;label\nL1;007;mel;a\nL2;NA;nv;b\nL2;größe;nv;c\n", "utf-8")
+    columns = {"image": "foto nr", "label": "BEFUND", "lesion": "Fall"}
+    assert [(one.name, one.label, one.lesion) for one in read_labelled(folder, Columns(**columns))] == EXPECTED
+    for name in columns:
+        with pytest.raises(DataError, match=f"--{name}-column"):
+            read_labelled(folder, Columns(**columns | {name: "typo"}))
+
+
+def test_every_conflict_and_every_image_without_a_row_is_counted_and_named(folder, caplog):
+    with pytest.raises(DataError, match=r"2 rows conflict.*007 is both.*NA is both"):
+        read(folder, CLEAN + "L1,007,nv\nL2,NA,mel\n")
+    read(folder, "image,dx\n007,mel\nNA,nv\n")
+    assert "1 images have no row and are left out: images/größe.png" in caplog.text
+
+
+def test_a_huge_label_file_is_refused_unread(folder):
+    (folder / "labels.csv").touch()
+    os.truncate(folder / "labels.csv", 2**32)
+    with pytest.raises(DataError, match="larger than 32 MB"):
+        read_labelled(folder)

@@ -96,7 +96,7 @@ def test_transparency_shows_white_and_opaque_alpha_changes_nothing():
     [
         (saved(blob("nv", 1, 200), "JPEG")[:-1500], "ends early"),
         (saved(PIXELS)[:-1500], "ends early"),
-        (b"", "not a JPEG"),
+        (b"", "empty"),
         (b"<html>", "not a JPEG"),
         ("no/such.jpg", "no/such.jpg: No such file"),
         (PIXELS / 255, "must be uint8"),

@@ -29,7 +29,13 @@ CALIBRATION = Calibration(
 def judged(probabilities, features=(1, 0), statistics=(1, 0), calibration=CALIBRATION, **changes):
     calibration = calibration and calibration.model_copy(update=changes)
     judge = Judge("model", "cpu", ("bkl", "mel", "nv"), calibration, calibration and Distances(UNIT, UNIT))
-    return judge.result(Method.SINGLE, np.array([probabilities]), np.array(features), np.array(statistics), 255)
+    return judge.result(
+        Method.SINGLE,
+        np.array([probabilities]),
+        np.array(features),
+        np.array(statistics),
+        np.array([-150, 0, 0, -5, 255]),
+    )
 
 
 SURE = [0.02, 0.01, 0.97]

@@ -1,0 +1,38 @@
+"""The `edge-uq` process: what must be set before anything is imported, and how it ends."""
+
+import gc
+import os
+import signal
+import sys
+
+_INTERRUPTED = 130
+
+
+def launch() -> None:
+    # While there is nothing to tidy, Ctrl-C simply ends the process.
+    on_interrupt = signal.getsignal(signal.SIGINT)
+    quietly = signal.SIG_IGN if on_interrupt is signal.SIG_IGN else signal.SIG_DFL
+    signal.signal(signal.SIGINT, quietly)
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    # A short command spends a fifth of its time on pydantic's search of every package, and on collecting modules.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
+    gc.disable()
+    from edge_uq.cli.main import main
+
+    gc.freeze()
+    gc.enable()
+    try:
+        signal.signal(signal.SIGINT, on_interrupt)
+        main()
+    except (KeyboardInterrupt, SystemExit) as ending:
+        signal.signal(signal.SIGINT, quietly)
+        if isinstance(ending, KeyboardInterrupt) or ending.code == _INTERRUPTED:
+            os._exit(_INTERRUPTED)  # Without waiting for the images that the workers have begun.
+        try:
+            sys.stdout.flush()
+        except OSError as error:
+            if not (ending.code or isinstance(error, BrokenPipeError)):
+                print(f"error: standard output: {error.strerror}", file=sys.stderr, flush=True)
+            os._exit(1)  # Or Python would try again, and print a traceback.
+        gc.freeze()
+        raise
