@@ -16,7 +16,7 @@ from timers import Timer, in_rounds, report, timer
 
 from edge_uq import Predictor, homes
 from edge_uq.backends.sessions import CPU, open_session
-from edge_uq.cli.main import app
+from edge_uq.cli.main import program
 from edge_uq.folders import find_images
 from edge_uq.images import working_square
 from edge_uq.workers import usable_cores
@@ -53,7 +53,7 @@ def path_timers(bundle: Path, folder: Path) -> dict[str, Timer]:
         """The whole command but for the imports: it opens and tests the bundle each time."""
         with contextlib.redirect_stdout(io.StringIO()):
             arguments = [folder, "--model", bundle, "--method", method, "--backend", "cpu", "--format", "jsonl"]
-            app(["infer", *map(str, arguments)], standalone_mode=False)
+            program(["infer"])(["infer", *map(str, arguments)], standalone_mode=False)
 
     return {
         "single": timer(lambda _: predictor.predict(squares[0], method="single"), 60),

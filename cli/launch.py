@@ -17,6 +17,7 @@ def launch() -> None:
     # A short command spends a fifth of its time on pydantic's search of every package, and on collecting modules.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     gc.disable()
+    import edge_uq.predictor  # noqa: F401
     from edge_uq.cli.main import main
 
     gc.freeze()

@@ -1,20 +1,19 @@
 """The `edge-uq` program."""
 
+import importlib
 import io
 import sys
 from typing import Annotated
 
 import typer
 
-from edge_uq.cli import benchmark, calibrate, console, evaluate, export, infer, inspect, train
+from edge_uq.cli import console
 from edge_uq.errors import EdgeUQError, MissingExtraError, UsageError
 
 _EXTRAS = dict.fromkeys(("torch", "torchvision", "timm", "onnx", "onnx_ir", "onnxscript"), "train")
 _EXTRAS |= dict.fromkeys(("scipy", "sklearn", "matplotlib", "jinja2"), "calibrate")
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for module in (train, export, calibrate, infer, evaluate, inspect, benchmark):
-    app.command()(getattr(module, module.__name__.rpartition(".")[2]))
+_COMMANDS = ("train", "export", "calibrate", "infer", "evaluate", "inspect", "benchmark")
 
 
 def _show_version(wanted: bool) -> None:
@@ -25,11 +24,18 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _program(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     """Image classifiers on edge devices, with uncertainty that can be trusted. Not a medical device."""
+
+
+def program(arguments: list[str]) -> typer.Typer:
+    """With just the command that is asked for, if one is: building them all would slow each start."""
+    app = typer.Typer(callback=_program, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    for name in [name for name in _COMMANDS if arguments[:1] == [name]] or _COMMANDS:
+        app.command()(getattr(importlib.import_module(f"edge_uq.cli.{name}"), name))
+    return app
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -39,7 +45,7 @@ def main(arguments: list[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        app(arguments, prog_name="edge-uq")
+        program(arguments)(arguments, prog_name="edge-uq")
     except ModuleNotFoundError as error:
         module = (error.name or "").partition(".")[0]
         if module not in _EXTRAS:

@@ -1,5 +1,6 @@
 """The runtime's front door."""
 
+import importlib
 import os
 import threading
 from collections.abc import Generator, Iterable, Iterator, Sequence
@@ -8,13 +9,13 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Literal, overload
+from typing import Literal, NamedTuple, overload
 
 import numpy as np
 from PIL import Image
 
 from edge_uq import budget, homes, quality
-from edge_uq.arrays import Square
+from edge_uq.arrays import Floats, Square
 from edge_uq.backends.cpu import CpuBackend
 from edge_uq.bundle import Bundle
 from edge_uq.engines import candidates, open_first
@@ -28,7 +29,14 @@ from edge_uq.stopping import StoppingRule
 from edge_uq.verdict import Judge
 from edge_uq.workers import Workers, ahead
 
-_Decoded = tuple[str | None, Square | ImageError]
+
+class _Picture(NamedTuple):
+    path: str | None
+    square: Square
+    quality: Floats
+
+
+_Decoded = _Picture | ImageError
 
 
 @dataclass(frozen=True)
@@ -66,7 +74,7 @@ class Predictor:
         self.bundle = opening.result()
         self.name, self.classes = self.bundle.manifest.name, self.bundle.manifest.classes
         self._workers.submit(lambda: self.bundle.calibrations)
-        self._workers.submit(Image.preinit)
+        self._workers.submit(_load_ahead)
         self.sampler = open_first(self.bundle, backends, self._workers)
         self.backend = self.sampler.backend
         calibration = self.bundle.calibration(self.backend, self.sampler.build)
@@ -109,7 +117,7 @@ class Predictor:
         take one pass. `method` defaults to the one that the bundle was exported with.
         """
         settings = self.settings(T, method, seed)
-        decoded: list[_Decoded] = [(source_path(image), working_square(image, self.bundle.manifest.size, channels))]
+        decoded: list[_Decoded] = [self._picture(image, channels)]
         with self._in_use():
             (answer,) = self._judge(decoded, self._draw(decoded, settings), settings)
         if isinstance(answer, EdgeUQError):
@@ -204,13 +212,13 @@ class Predictor:
     ) -> Generator[Result | EdgeUQError, None, None]:
         def decode(image: ImageSource) -> _Decoded:
             try:
-                return source_path(image), working_square(image, self.bundle.manifest.size, channels)
+                return self._picture(image, channels)
             except ImageError as error:
-                return source_path(image), error
+                return error
 
         def answer(group: Sequence[ImageSource | _Decoded]) -> list[Result | EdgeUQError]:
             with self._in_use():
-                decoded = self._workers.share(lambda one: one if isinstance(one, tuple) else decode(one), group)
+                decoded = self._workers.share(lambda one: one if isinstance(one, _Decoded) else decode(one), group)
                 return list(self._judge(decoded, self._draw(decoded, settings), settings))
 
         def groups() -> Iterator[Future[list[Result | EdgeUQError]]]:
@@ -229,8 +237,12 @@ class Predictor:
                     raise found
                 yield found
 
+    def _picture(self, image: ImageSource, channels: Channels) -> _Picture:
+        square = working_square(image, self.bundle.manifest.size, channels)
+        return _Picture(source_path(image), square, quality.measure(square))
+
     def _draw(self, images: list[_Decoded], settings: Settings) -> list[Drawn]:
-        if not (readable := [square for _, square in images if not isinstance(square, ImageError)]):
+        if not (readable := [image.square for image in images if isinstance(image, _Picture)]):
             return []
         if settings.rule:
             return self.sampler.settle(np.stack(readable), settings.method, settings.rule, settings.seed)
@@ -238,17 +250,23 @@ class Predictor:
 
     def _judge(self, images: list[_Decoded], drawn: list[Drawn], settings: Settings) -> Iterator[Result | EdgeUQError]:
         method, waiting = settings.method, iter(drawn)
-        for path, square in images:
-            if isinstance(square, ImageError):
-                yield square
+        for image in images:
+            if isinstance(image, ImageError):
+                yield image
                 continue
             one = next(waiting)
             try:
                 one.check_finite(self.backend)
             except BackendError as error:
-                yield BackendError(f"{path or 'image'}: {error}")
+                yield BackendError(f"{image.path or 'image'}: {error}")
                 continue
             result = self.judge.result(
-                method, one.samples[method], one.features, one.statistics, quality.measure(square), bool(settings.rule)
+                method, one.samples[method], one.features, one.statistics, image.quality, bool(settings.rule)
             )
-            yield replace(result, path=path)
+            yield replace(result, path=image.path)
+
+
+def _load_ahead() -> None:
+    """What the self-test and the first image would otherwise stop to import."""
+    importlib.import_module("numpy.random")
+    Image.preinit()

@@ -110,23 +110,26 @@ def _colour(ranges: ViewRanges, signed: Floats) -> Floats:
 
 
 def paintable(square: Square) -> Floats:
-    """A square as `render` takes it without converting. OpenCV warps four channels twice as fast as three."""
+    """A square for `render` to draw many views of: OpenCV mirrors four channels twice as fast as three."""
     return cv2.cvtColor(square, cv2.COLOR_RGB2RGBA).astype(np.float32)
 
 
 def render(square: NDArray[Any], views: Views) -> Floats:
     """Draw the views with OpenCV: (V, size, size, 3) float32, 0 to 255. Beyond its edge the square is mirrored."""
     size = len(square)
-    source = paintable(square) if square.shape[2] == 3 else square
+    source = square.astype(np.float32, copy=False)
     middle = (size - 1) / 2
     in_pixels = views.affine.astype(np.float64)
     in_pixels[:, :, 2] = in_pixels[:, :, 2] * size / 2 + middle * (1 - in_pixels[:, :, :2].sum(axis=2))
+    inside = np.abs(views.affine).sum(axis=2).max(axis=1) <= 1 - 2 / size
     drawn = np.empty((len(views), size, size, 3), np.float32)
-    for out, affine, colour in zip(drawn, in_pixels, views.colour, strict=True):
-        flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-        warped = cv2.warpAffine(source, affine, (size, size), None, flags, cv2.BORDER_REFLECT)
-        if cv2.norm(colour, _SAME_COLOURS) < 1e-9:
-            cv2.cvtColor(warped, cv2.COLOR_RGBA2RGB, out)
+    for out, affine, colour, within in zip(drawn, in_pixels, views.colour, inside, strict=True):
+        # Mirroring doubles the time, even for a view that never reaches the edge.
+        how = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, cv2.BORDER_CONSTANT if within else cv2.BORDER_REFLECT
+        if source.shape[2] == 3:
+            cv2.warpAffine(source, affine, (size, size), out, *how)
         else:
-            cv2.transform(cv2.cvtColor(warped, cv2.COLOR_RGBA2RGB), colour, out).clip(0, 255, out)
+            cv2.cvtColor(cv2.warpAffine(source, affine, (size, size), None, *how), cv2.COLOR_RGBA2RGB, out)
+        if cv2.norm(colour, _SAME_COLOURS) > 1e-9:
+            cv2.transform(out, colour, out).clip(0, 255, out)
     return drawn

@@ -1,7 +1,7 @@
 """The CPU back end: OpenCV draws the views, and single-thread workers run them one by one."""
 
 import threading
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,8 @@ from edge_uq.workers import Workers
 
 _MOST_VIEWS = 64
 _MOST_ROW_VALUES = 4 * 2**20
-# A pass empties the caches, so decoding and judging are cheaper for many images in a row.
-_MOST_IMAGES = 32
+# A pass empties the caches, so all other work is cheaper when done for several images or views in a row.
+_MOST_IMAGES, _MOST_IN_A_ROW = 32, 4
 
 
 class CpuBackend:
@@ -38,13 +38,14 @@ class CpuBackend:
 
     def run(self, squares: Squares, batch: Batch) -> Outputs:
         views = len(batch.views)
-        if self._wide and not self._workers.is_current() and len(squares) * views == 1:
+        jobs = list(product([paintable(square) for square in squares] if views > 1 else squares, range(views)))
+        if self._wide and len(jobs) == 1 and not self._workers.is_current():
             with self._wide_turn:
-                parts = [self._one_view(self._wide, squares[0], batch, 0)]
+                parts = self._passes(self._wide, jobs, batch)
         else:
-            sources = [paintable(square) for square in squares] if views > 1 else squares
-            jobs = list(product(sources, range(views)))
-            parts = self._workers.share(lambda job: self._one_view(self._narrow, job[0], batch, job[1]), jobs)
+            in_a_row = max(1, min(_MOST_IN_A_ROW, len(jobs) // (4 * self._workers.count)))
+            runs = [jobs[start : start + in_a_row] for start in range(0, len(jobs), in_a_row)]
+            parts = list(chain(*self._workers.share(lambda run: self._passes(self._narrow, run, batch), runs)))
         probabilities, features, statistics = zip(*parts, strict=True)
         return Outputs(
             np.concatenate(probabilities).reshape(len(squares), len(batch.view_of), -1),
@@ -55,10 +56,15 @@ class CpuBackend:
     def close(self) -> None:
         self._narrow = self._wide = self._head = None
 
-    def _one_view(self, backbone: Any, source: Floats, batch: Batch, view: int) -> list[Floats]:
-        start, stop = batch.view_of.searchsorted((view, view + 1))
-        shared = backbone.run(self._shared, {"views": render(source, batch.views[view : view + 1])})
-        feed = dict(zip(self._shared, shared, strict=True))
-        feed |= {name: masks[start:stop] for name, masks in batch.masks.items()}
-        feed["view_of"] = np.zeros(stop - start, np.int64)
-        return self._head.run(["probabilities", "features", "statistics"], feed)
+    def _passes(self, backbone: Any, jobs: list[tuple[Floats, int]], batch: Batch) -> list[list[Floats]]:
+        """For each image and view: probabilities, features and statistics."""
+        drawn = [render(source, batch.views[view : view + 1]) for source, view in jobs]
+        shared = [backbone.run(self._shared, {"views": views}) for views in drawn]
+        found = []
+        for (_, view), tensors in zip(jobs, shared, strict=True):
+            start, stop = batch.view_of.searchsorted((view, view + 1))
+            feed = dict(zip(self._shared, tensors, strict=True))
+            feed |= {name: masks[start:stop] for name, masks in batch.masks.items()}
+            feed["view_of"] = np.zeros(stop - start, np.int64)
+            found.append(self._head.run(["probabilities", "features", "statistics"], feed))
+        return found

@@ -112,7 +112,9 @@ def test_every_real_sample_gives_its_picture_or_a_cause(real_data):
         except ImageError as error:
             refused[path.name] = str(error)
             continue
-        if gap(path, working_square(decoded_otherwise(path), 32)) > 3:
+        if gap(path, working_square(decoded_otherwise(path), 32)) > (
+            5 if "cmyk" in path.name else 3
+        ):  # CMYK without a profile has no one picture.
             unlike.append(path.name)
     assert (len(paths) > 180, unlike) == (True, [])
     assert sorted(refused) == ["16bit.MM.cropped.tif", "16bit.cropped.tif", "examples_ybr_color.dcm"]
