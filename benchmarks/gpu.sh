@@ -1,0 +1,6 @@
+#!/usr/bin/env bash
+# The tests and the benchmark that need a GPU. Arguments go to the benchmark.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+pytest -m gpu tests/gpu tests/runtime/test_backends.py
+python3 benchmarks/gpu.py "$@"
