@@ -2,6 +2,7 @@
 
 import filecmp
 import logging
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -75,8 +76,8 @@ def read_unlabelled(folder: Path) -> list[Example]:
 
 def class_numbers(examples: Sequence[Example], classes: Sequence[str]) -> Integers:
     """Each example's place in `classes`, in any letter case; -1 for a label that is not there."""
-    places = {name.lower(): number for number, name in enumerate(classes)}
-    return np.array([places.get(example.label.lower(), -1) for example in examples], np.int64)
+    places = {_folded(name): number for number, name in enumerate(classes)}
+    return np.array([places.get(_folded(example.label), -1) for example in examples], np.int64)
 
 
 def _read_tables(folder: Path, columns: Columns, data: Path) -> dict[Path, list[Row] | DataError]:
@@ -108,9 +109,14 @@ def _only_label_file(folder: Path, tables: dict[Path, list[Row] | DataError]) ->
     return next(iter(labelled + unclear), None)
 
 
+def _folded(name: str) -> str:
+    """macOS writes an accented letter as two characters, and spreadsheets as one."""
+    return unicodedata.normalize("NFC", name).lower()
+
+
 def _key(name: str) -> str:
     """An image's name as people write it: any letter case, either slash, with or without its extension."""
-    path = PurePosixPath(name.replace("\\", "/").lower())
+    path = PurePosixPath(_folded(name.replace("\\", "/")))
     return str(path.with_suffix("") if path.suffix in IMAGE_SUFFIXES else path)
 
 
@@ -163,7 +169,7 @@ def _from_folders(root: Path, lesions: dict[str, str]) -> list[Example]:
         *folders, file = example.name.split("/")
         given = _GIVEN_PARTS.get(folders[0].lower(), "") if folders else ""
         label = next(iter(folders[bool(given) :]), "")
-        label = spelling.setdefault(label.lower(), label)
+        label = spelling.setdefault(_folded(label), unicodedata.normalize("NFC", label))
         examples.append(Example(example.path, example.name, label, lesions.get(_key(file), ""), given))
     labelled = [example for example in examples if example.label]
     if labelled:

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -82,7 +83,7 @@ def _table(path: Path, columns: Columns) -> tuple[list[str], list[tuple[int, lis
         raise DataError(
             f"{path}: larger than {MAX_FILE_BYTES // 10**6} MB; keep only the image, label and lesion columns"
         )
-    text = str(charset_normalizer.from_path(path).best() or "")
+    text = unicodedata.normalize("NFC", str(charset_normalizer.from_path(path).best() or ""))
     choices = columns.choices()
     known = {name for names in choices for name in names}
     for separator in ",;\t|":

@@ -94,7 +94,13 @@ class OnnxClassifier:
             "features": chosen.removeprefix(_PREFIX),
             "stages": " ".join(name.removeprefix(_PREFIX) for name in watched) or "the picture itself",
         }
-        return Member(folded(graph), (), provenance, lambda views, _: kind.logits(original(views)))
+        graph = folded(graph)
+        if self._batch > 0 and not _takes_any_batch(graph, side):
+            raise ExportError(
+                f"{self._path}: its batch size of {self._batch} is built into its layers; "
+                "export it with a dynamic batch size, or give edge-uq the PyTorch model"
+            )
+        return Member(graph, (), provenance, lambda views, _: kind.logits(original(views)))
 
     def _any_batch(self, size: int) -> onnx.GraphProto:
         """The graph at our opset, with names that cannot clash with ours, and any fixed batch size set free."""
@@ -139,6 +145,15 @@ def _free_batch(graph: onnx.GraphProto, batch: int) -> None:
                 node.input[1] = f"{node.output[0]}.shape"
                 graph.initializer.append(numpy_helper.from_array(np.r_[0, wanted[1:]].astype(np.int64), node.input[1]))
                 del node.attribute[:]
+
+
+def _takes_any_batch(graph: onnx.GraphProto, size: int) -> bool:
+    views = np.zeros((7, size, size, 3), np.float32)
+    try:
+        outputs = open_session(as_model(graph).SerializeToString(), CPU).run(None, {"views": views})
+    except Exception:  # ONNX Runtime's errors share no narrower base.
+        return False
+    return all(len(output) == len(views) for output in outputs)
 
 
 def _shapes(graph: onnx.GraphProto) -> _Shapes:

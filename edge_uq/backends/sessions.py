@@ -29,7 +29,7 @@ def open_session(graph: Path | bytes, provider: str, threads: int = 1, **provide
     ort = runtime()
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
-    options.log_severity_level = 3
+    options.log_severity_level = 4  # Its errors reach us as exceptions, and would be printed too.
     # Idle threads would otherwise spin between calls, on cores that other sessions and the host need.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     # Without VNNI, which came with Ice Lake, an x86 core's INT8 sums can overflow. This takes a slower, exact kernel.

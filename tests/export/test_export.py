@@ -5,9 +5,10 @@ import pytest
 from drawn import blob
 
 from edge_uq import BundleError, Method, Predictor, UsageError
+from edge_uq.backends.sessions import CPU, open_session
 from edge_uq.bundle import Bundle
 from edge_uq.errors import ExportError
-from edge_uq.export import conversion, pipeline
+from edge_uq.export import conversion, pipeline, write_standalone
 from edge_uq.export.inheritance import Bequest
 from edge_uq.export.pipeline import export_runs
 from edge_uq.training.pipeline import train
@@ -106,6 +107,9 @@ def test_an_ensemble_is_its_members_in_turn(run, data, tiny_recipe, predictor, t
     assert result.probabilities["nv"] == pytest.approx(np.mean([one.probabilities["nv"] for one in one_each]))
 
     square = blob("nv", 1001, 32)
+    one_file = open_session(write_standalone(tmp_path / "together", tmp_path / "together.onnx", T=3), CPU)
+    expected = list(together.predict(square, T=3).probabilities.values())
+    np.testing.assert_allclose(one_file.run(["probabilities"], {"square": square})[0], expected, atol=1e-4)
     turns, *members = (
         p.sampler.draw(square, [Method.BOTH], 6).samples[Method.BOTH] for p in (together, predictor, alone)
     )

@@ -268,5 +268,8 @@ def test_an_onnx_file_of_a_transformer_comes_in_and_cannot_serve_dropout(tmp_pat
     torch.onnx.export(module, example, tmp_path / "own.onnx", dynamic_shapes=any_batch, verbose=False)
     bundle = export(tmp_path / "own.onnx", tmp_path / "out", classes=CLASSES, mean=MEAN, std=STD)
     assert probabilities(bundle.folder) == pytest.approx(own_answer(module, planes(SQUARE)), abs=1e-5)
+    torch.onnx.export(module, example, tmp_path / "fixed.onnx", verbose=False)
+    with pytest.raises(ExportError, match="batch size of 2 is built into"):
+        export(tmp_path / "fixed.onnx", tmp_path / "out", classes=CLASSES)
     with pytest.raises(ExportError, match="lost its dropout"):
         export(tmp_path / "own.onnx", tmp_path / "out", classes=CLASSES, method="both")

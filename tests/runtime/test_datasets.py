@@ -1,4 +1,5 @@
 import os
+import unicodedata
 from collections import Counter
 
 import pytest
@@ -33,6 +34,7 @@ SPELLINGS = {
     "semicolons": CLEAN.replace(",", ";"),
     "tabs": CLEAN.replace(",", "\t"),
     "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "accents as two characters": unicodedata.normalize("NFD", CLEAN),
     "UTF-16": CLEAN.encode("utf-16"),
     "Windows code page": CLEAN.encode("cp1252"),
     "trailing commas": CLEAN.replace("mel\n", "mel,\n").replace("nv\n", "nv,,\n"),
