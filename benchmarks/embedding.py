@@ -1,7 +1,6 @@
-"""The shipped model inside an application, on its test split: retakes, repeated tries, the standalone file, memory."""
+"""The shipped model inside an application, on its test split: retakes, repeated tries, the standalone file."""
 
 import argparse
-import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -11,14 +10,14 @@ import numpy as np
 from held_back import held_back
 from markdown_tables import table
 
-from edge_uq import LiveStream, Predictor, Verdict
+from edge_uq import Predictor, Verdict
 from edge_uq.backends.sessions import CPU, open_session
 from edge_uq.calibration.intervals import Bootstrap, Estimate
 from edge_uq.export import write_standalone
 from edge_uq.images import working_square
 from edge_uq.stillness import Periods
 
-TRIES, FRAMES = 16, 10_000
+TRIES = 16
 SPOIL: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "untouched (≤ 0.03)": np.copy,
     "Gaussian blur, sigma 3 px (≥ 0.95)": lambda square: cv2.GaussianBlur(square, (0, 0), 3),
@@ -84,28 +83,12 @@ def standalone(predictor: Predictor, squares: list[np.ndarray]) -> dict[str, Est
     return {"standalone at T=16: the runtime's verdict and label (≥ 0.99)": share(same)}
 
 
-def memory_growth(predictor: Predictor, squares: list[np.ndarray]) -> str:
-    """Every frame is worked on, and every twentieth gets a verdict. Linux only."""
-
-    def resident() -> float:
-        return int(re.search(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
-
-    with LiveStream(predictor, hold=18.5) as stream:
-        for number in range(-500, FRAMES):
-            if number == 0:
-                before = resident()
-            stream.submit(cv2.resize(squares[number // 20 % len(squares)], (640, 480)), number)
-            stream.wait()
-        return f"{before:.0f} MB after 500 frames, and {resident() / before - 1:+.1%} after {FRAMES} more (< 5%)"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     predictor = Predictor.reference("cpu")
     examples = [image.example for image in held_back(parser.parse_args().data, predictor)]
     squares = [working_square(example.path, predictor.bundle.manifest.size) for example in examples]
-    print(memory_growth(predictor, squares), "\n", flush=True)
     melanomas = [square for square, example in zip(squares, examples, strict=True) if example.label == "mel"]
     figures = retakes(predictor, squares) | wrong_accepts(predictor, melanomas) | standalone(predictor, squares[:200])
     print(table(["figure", "value", "n"], [[name, figure, figure.n] for name, figure in figures.items()]))

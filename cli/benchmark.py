@@ -24,7 +24,7 @@ class Format(Word):
 
 def benchmark(
     images: Annotated[
-        list[Path] | None, typer.Argument(metavar="[PATH]...", help="Images like yours. Default: a drawn picture.")
+        list[Path] | None, typer.Argument(metavar="PATH", help="Images like yours. Default: a drawn picture.")
     ] = None,
     model: Annotated[
         list[Path] | None, typer.Option(metavar="BUNDLE", help="Repeat it to compare precisions. Default: as infer.")

@@ -25,7 +25,7 @@ def export(
     sources: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[SOURCE]...",
+            metavar="SOURCE",
             help="A run, or several for an ensemble; a checkpoint, hf-hub:OWNER/MODEL or an ONNX file; or with "
             "--standalone, a bundle. Default: your one run under ./models, or the shipped one.",
         ),

@@ -29,7 +29,7 @@ _LAYOUTS = {".csv": Format.CSV, ".txt": Format.TABLE}
 
 
 def infer(
-    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Images, or folders of them.")],
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH", help="Images, or folders of them.")],
     model: options.Model = None,
     samples: options.Samples = None,
     budget: Annotated[

@@ -17,7 +17,7 @@ from edge_uq.verdict import procedure_for
 
 def inspect(
     bundle: Annotated[
-        Path | None, typer.Argument(metavar="[BUNDLE]", help="Default: your one under ./models, or the shipped one.")
+        Path | None, typer.Argument(metavar="BUNDLE", help="Default: your one under ./models, or the shipped one.")
     ] = None,
     method: options.RunMethod = None,
     samples: Annotated[

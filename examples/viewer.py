@@ -74,7 +74,12 @@ def main() -> None:
                     sys.exit(f"{arguments.save}: cannot be written")
                 writer.write(frame)
                 continue
-            cv2.imshow("edge-uq: not a medical device", frame)
+            try:
+                cv2.imshow("edge-uq: not a medical device", frame)
+            except cv2.error:
+                sys.exit(
+                    "this OpenCV has no windows; give --save, or install opencv-python in place of the headless one"
+                )
             if (key := cv2.waitKey(1)) == ord("q"):
                 break
             if key == ord("n"):

@@ -74,7 +74,10 @@ def seeded():
 
 
 NETWORKS = {
-    "efficientnet_b0": (lambda: timm.create_model("efficientnet_b0", num_classes=3, drop_rate=0.2), 1),
+    "efficientnet_b0": (
+        lambda: timm.create_model("efficientnet_b0", num_classes=3, drop_rate=0.2, drop_path_rate=0.2),
+        1,
+    ),
     "resnet18": (lambda: timm.create_model("resnet18", num_classes=3, drop_rate=0.2), 1),
     "vit": (lambda: timm.create_model("test_vit", num_classes=3, img_size=64, drop_rate=0.2, proj_drop_rate=0.1), 19),
     "mobilenet_v3": (lambda: torchvision.models.mobilenet_v3_small(num_classes=3), 1),

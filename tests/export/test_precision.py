@@ -5,14 +5,16 @@ import onnx
 import pytest
 from drawn import blob
 
-from edge_uq import BackendError, Method, Predictor, Verdict
+from edge_uq import BackendError, Method, Predictor, Verdict, homes
 from edge_uq.backends.sessions import CPU, open_session
 from edge_uq.calibration import agreement
 from edge_uq.errors import ExportError
 from edge_uq.export import half, quantisation
-from edge_uq.export.pipeline import export_runs
+from edge_uq.export.conversion import folded, to_onnx
+from edge_uq.export.pipeline import export_runs, masked_network
 from edge_uq.export.surgery import as_model
 from edge_uq.manifest import Agreement, Precision
+from edge_uq.training.runs import Run
 
 
 def sampler_graph(bundle):
@@ -66,6 +68,15 @@ def test_the_gate_sees_float16s_rounding_and_overflow_on_a_cpu():
     views = np.array([300, 0.1234567], np.float32)
     (found,) = open_session(as_model(graph).SerializeToString(), CPU).run(None, {"views": views})
     assert found.tolist() == [np.inf, views.astype(np.float16)[1] * np.float16(300) / np.float16(300)]
+
+
+def test_black_white_and_glare_stay_finite_in_the_shipped_networks_float16():
+    graph = half.to_half(folded(to_onnx(masked_network(Run.open(homes.shipped("run")), Method.BOTH))))
+    frames = np.stack([np.full((224, 224, 3), level, np.float32) for level in (0, 255, 255)])
+    frames[2, :, :40] = 200, 150, 140
+    session = open_session(as_model(half.emulating(graph)).SerializeToString(), CPU)
+    outputs = session.run(None, {"views": frames, "mask_0": np.ones((3, 1280), np.float32)})
+    assert all(np.isfinite(output).all() for output in outputs)
 
 
 def test_a_range_gives_up_a_rare_outlier():
