@@ -15,7 +15,7 @@ def resident() -> float:
 
 
 def main() -> None:
-    pictures = [cv2.imread(path) for path in sorted((Path(__file__).parents[1] / "examples" / "images").iterdir())]
+    pictures = [cv2.imread(path) for path in sorted((Path(__file__).parents[1] / "examples" / "images").glob("*.jpg"))]
     verdicts = 0
     # Every frame is worked on, and the last of each scene gets a verdict.
     with Predictor.reference() as predictor, LiveStream(predictor, channels="bgr", hold=FRAMES_PER_SCENE - 1) as stream:
