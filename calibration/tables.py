@@ -42,7 +42,8 @@ def tables(evaluation: Evaluation) -> dict[str, Table]:
     figures = evaluation.metrics
     verdicts = [[str(verdict), str(count)] for verdict, count in evaluation.verdicts.items()]
     verdicts += [[f"reason: {reason}", str(count)] for reason, count in evaluation.reasons.items()]
-    overall = [[n, str(figures[n]), str(figures[n].n), MEANINGS[n]] for n in OVERALL if n in figures]
+    shown = [name for name in OVERALL if name in figures and (name != "samples" or evaluation.adaptive)]
+    overall = [[name, str(figures[name]), str(figures[name].n), MEANINGS[name]] for name in shown]
     referral = evaluation.by_method[evaluation.method].referral["entropy"]
     made = {
         "verdicts": Table("Counts", ["verdict", "images"], verdicts),

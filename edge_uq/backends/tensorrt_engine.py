@@ -14,7 +14,6 @@ from edge_uq.errors import BackendError
 
 class LoadedPlan:
     def __init__(self, trt: Any, plan: bytes, gpu: Gpu) -> None:
-        self._trt = trt
         self._runtime = trt.Runtime(logger(trt))
         self._engine = self._runtime.deserialize_cuda_engine(plan)
         if self._engine is None:
