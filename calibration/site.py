@@ -137,6 +137,14 @@ def of_known_classes(
     return [image for image, odd in zip(images, unknown, strict=True) if not odd]
 
 
+def check_enough_lesions(images: Sequence[Surveyed], data: Path) -> None:
+    if (lesions := len({image.group for image in images})) < FEWEST_LESIONS:
+        raise DataError(
+            f"{data}: {lesions} separate lesions that the model was not trained on; "
+            f"calibration needs at least {FEWEST_LESIONS}, and several hundred to accept much"
+        )
+
+
 def _usable(images: list[Surveyed], bundle: Bundle, labelled: bool, data: Path) -> list[Surveyed]:
     """Without the images that chose the weights, the test images, and classes that the model does not have."""
     if labelled:
@@ -152,11 +160,7 @@ def _usable(images: list[Surveyed], bundle: Bundle, labelled: bool, data: Path) 
     if 0 < len(others) < len(images):
         log.info("%d images under test/ are spared for `edge-uq evaluate`", len(images) - len(others))
         images = others
-    if (lesions := len({image.group for image in images})) < FEWEST_LESIONS:
-        raise DataError(
-            f"{data}: {lesions} separate lesions that the model was not trained on; "
-            f"calibration needs at least {FEWEST_LESIONS}, and several hundred to accept much"
-        )
+    check_enough_lesions(images, data)
     return images
 
 

@@ -19,9 +19,9 @@ class Summary:
 
 def summarise(samples: Floats, taken: int | StoppingRule | None = None) -> Summary:
     """Of (N, T, classes): the first `taken` samples of each image, those that a rule takes, or all."""
-    samples = samples.astype(np.float64)
     if not isinstance(taken, StoppingRule):
-        return Summary(samples[:, :taken].mean(axis=1), measures.paper_scores(samples[:, :taken]))
+        first = samples[:, :taken].astype(np.float64)
+        return Summary(first.mean(axis=1), measures.paper_scores(first))
     stop = np.searchsorted(taken.checkpoints, taken.counts(samples)), np.arange(len(samples))
     each = [summarise(samples, count) for count in taken.checkpoints]
     scores = {name: np.stack([one.scores[name] for one in each])[stop] for name in each[0].scores}

@@ -5,7 +5,7 @@ from typing import BinaryIO
 import numpy as np
 from PIL import Image
 
-from edge_uq.errors import ImageError, MissingExtraError
+from edge_uq.errors import ImageError, MissingExtraError, too_many_pixels
 
 MAGIC_END = 132
 
@@ -27,7 +27,7 @@ def decode(file: BinaryIO, max_pixels: int) -> Image.Image:
     if int(dataset.get("NumberOfFrames") or 1) > 1:
         raise ImageError(f"the DICOM file holds {dataset.NumberOfFrames} frames; save the one to be judged")
     if dataset.Rows * dataset.Columns > max_pixels:
-        raise ImageError(f"larger than {max_pixels // 10**6} megapixels; shrink it")
+        raise too_many_pixels(max_pixels)
     if dataset.PixelRepresentation:
         raise ImageError("signed pixels have no known range; save it as an ordinary picture")
     # GDCM is for the lossless JPEGs. Ordinary ones go through the decoder that all others do.

@@ -49,3 +49,12 @@ class MissingExtraError(EdgeUQError, ImportError):
 def check_whole(name: str, value: object, least: int, most: int) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
         raise UsageError(f"{name} must be a whole number from {least} to {most}, not {value!r}")
+
+
+def too_many_pixels(most: int) -> ImageError:
+    return ImageError(f"larger than {most // 10**6} megapixels; shrink it")
+
+
+def first_line(error: BaseException) -> str:
+    """Of a library's long message."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

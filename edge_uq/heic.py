@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from edge_uq.arrays import Square
-from edge_uq.errors import ImageError, MissingExtraError
+from edge_uq.errors import ImageError, MissingExtraError, too_many_pixels
 
 _BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 # The codes of ITU-T H.273.
@@ -27,7 +27,7 @@ def decode(file: BinaryIO, max_pixels: int) -> Image.Image:
 
     picture = pillow_heif.open_heif(file)
     if picture.size[0] * picture.size[1] > max_pixels:
-        raise ImageError(f"larger than {max_pixels // 10**6} megapixels; shrink it")
+        raise too_many_pixels(max_pixels)
     image, colours = picture.to_pillow(), picture.info.get("nclx_profile")
     if colours and not picture.info.get("icc_profile"):
         primaries = colours["color_primaries"]

@@ -13,7 +13,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from edge_uq import dicom, heic
 from edge_uq.arrays import Square
-from edge_uq.errors import EdgeUQError, ImageError, UsageError
+from edge_uq.errors import EdgeUQError, ImageError, UsageError, too_many_pixels
 
 ImageSource: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | NDArray[np.uint8]
 Channels: TypeAlias = Literal["rgb", "bgr"]
@@ -66,17 +66,16 @@ def _decode(file: BinaryIO, size: int) -> Image.Image:
         return dicom.decode(file, MAX_PIXELS)
     if heic.is_heic(start):
         return heic.decode(file, MAX_PIXELS)
-    too_large = ImageError(f"larger than {MAX_PIXELS // 10**6} megapixels; shrink it")
     try:
         with _WARNINGS_TURN, warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
             image: Image.Image = Image.open(file, formats=_FORMATS)
     except Image.DecompressionBombError as error:
-        raise too_large from error
+        raise too_many_pixels(MAX_PIXELS) from error
     except UnidentifiedImageError as error:
         raise ImageError("not a JPEG, PNG, TIFF, BMP, WebP, HEIC or DICOM image, or its header is damaged") from error
     if image.width * image.height > MAX_PIXELS:
-        raise too_large
+        raise too_many_pixels(MAX_PIXELS)
     # A JPEG decodes at a fraction of its size; twice the target keeps the final filter in charge of sharpness.
     image.draft(None, (2 * size, 2 * size))
     ImageOps.exif_transpose(image, in_place=True)

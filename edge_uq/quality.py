@@ -11,11 +11,6 @@ CLIPPED, WHITE = 250, 245
 # Twelve-bit data in a 16-bit file stays below level 16; resizing overshoots that a little.
 DARKEST_USABLE = 24
 
-# Second differences across, down and along both diagonals. Motion blurs only one of them.
-BENDS = np.zeros((4, 3, 3), np.float32)
-BENDS[:, 1, 1] = -2
-BENDS[0, 1, ::2] = BENDS[1, ::2, 1] = BENDS[2, (0, 2), (0, 2)] = BENDS[3, (0, 2), (2, 0)] = 1
-
 
 def measure(square: Square) -> Floats:
     """A score for each of FAULTS, where higher is worse, and then the highest level."""
@@ -28,6 +23,7 @@ def measure(square: Square) -> Floats:
     whole = cv2.extractChannel(square, 1)[: 2 * side, : 2 * side].astype(np.float32)
     green = cv2.resize(whole, (side, side), interpolation=cv2.INTER_AREA)
     middle = 2 * green[1:-1, 1:-1]
+    # Second differences across, down and along both diagonals. Motion blurs only one of them.
     pairs = (
         (green[1:-1, :-2], green[1:-1, 2:]),
         (green[:-2, 1:-1], green[2:, 1:-1]),

@@ -52,15 +52,18 @@ def staged_folder(target: Path) -> Iterator[Path]:
             if abandoned:
                 shutil.rmtree(other)
     draft.mkdir(parents=True)
-    with _held(draft), _removed_after(draft):
-        yield draft
-        for path in draft.rglob("*"):
-            if path.is_file():
-                _flush(path)
-        if target.exists():
-            _exchange(draft, target)
-        else:
-            draft.rename(target)
+    with _held(draft):
+        try:
+            yield draft
+            for path in draft.rglob("*"):
+                if path.is_file():
+                    _flush(path)
+            if target.exists():
+                _exchange(draft, target)
+            else:
+                draft.rename(target)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
 
 
 @contextmanager
@@ -79,14 +82,6 @@ def _held(folder: Path) -> Iterator[bool]:
         yield locked
     finally:
         os.close(handle)
-
-
-@contextmanager
-def _removed_after(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _flush(path: Path) -> None:

@@ -12,7 +12,7 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
-from edge_uq.errors import ExportError, UsageError
+from edge_uq.errors import ExportError, UsageError, first_line
 from edge_uq.progress import some
 
 _HOLDERS = ("state_dict", "model_state_dict", "model")
@@ -31,7 +31,7 @@ def from_hub(name: str, dropout: float | None) -> Loaded:
     try:
         module = timm.create_model(source, pretrained=True, drop_rate=dropout)
     except Exception as error:  # The hub's client has error types of its own.
-        raise ExportError(f"{name}: cannot be loaded as a timm model: {_first_line(error)}") from error
+        raise ExportError(f"{name}: cannot be loaded as a timm model: {first_line(error)}") from error
     config: dict[str, Any] = module.pretrained_cfg  # type: ignore[assignment]
     settings = _published(config) | {"crop": min(config.get("crop_pct") or 1, 1)}
     return Loaded(module, settings | ({"classes": config["label_names"]} if config.get("label_names") else {}))
@@ -77,7 +77,7 @@ def _candidates(arch: str, classes: int, size: int | None, dropout: float | None
                 yield "torchvision", outputs, Loaded(torchvision.models.get_model(name, num_classes=outputs, **rate))
         except (TypeError, ValueError, RuntimeError) as error:
             if library or not timm.is_model(name):
-                raise UsageError(f"{arch} cannot be built as asked: {_first_line(error)}") from error
+                raise UsageError(f"{arch} cannot be built as asked: {first_line(error)}") from error
 
 
 def _published(config: dict[str, Any]) -> dict[str, Any]:
@@ -95,7 +95,7 @@ def _weights(path: Path) -> dict[str, Tensor]:
             "save model.state_dict() alone"
         ) from error
     except Exception as error:  # Damaged archives raise nearly every built-in type.
-        raise ExportError(f"{path}: not a checkpoint that can be read: {_first_line(error)}") from error
+        raise ExportError(f"{path}: not a checkpoint that can be read: {first_line(error)}") from error
     if isinstance(stored, Mapping):
         stored = next((stored[key] for key in _HOLDERS if isinstance(stored.get(key), Mapping)), stored)
         if weights := {str(key): value for key, value in stored.items() if isinstance(value, Tensor)}:
@@ -105,7 +105,3 @@ def _weights(path: Path) -> dict[str, Tensor]:
 
 def _shape(tensor: Tensor | None) -> str:
     return "absent" if tensor is None else str(tuple(tensor.shape))
-
-
-def _first_line(error: Exception) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -13,7 +13,7 @@ import onnxscript.optimizer
 import torch
 from onnx import helper, numpy_helper
 
-from edge_uq.errors import ExportError
+from edge_uq.errors import ExportError, first_line
 from edge_uq.export.layers import Trail, followed
 from edge_uq.export.surgery import OPSET, OUTPUTS, RANDOM, as_model
 from edge_uq.export.tracing import MaskedNetwork
@@ -68,7 +68,7 @@ def _refusal(error: BaseException, trail: Trail, traced: torch.export.ExportedPr
             ]
             place = next((trail.describe(layer) for layer, name in trail.names.items() if name == paths[-1]), place)
         error = error.__cause__
-    cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+    cause = first_line(error)
     if "data-dependent" in cause:
         cause = "what it does depends on the values in a tensor, and a graph cannot"
     return ExportError(f"{place} cannot be exported: {cause}")

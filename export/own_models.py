@@ -8,9 +8,9 @@ from pathlib import Path
 from torch import nn
 
 from edge_uq.bundle import Bundle
-from edge_uq.calibration.site import FEWEST_LESIONS, of_known_classes
+from edge_uq.calibration.site import check_enough_lesions, of_known_classes
 from edge_uq.datasets import read_labelled
-from edge_uq.errors import DataError, ExportError, UsageError
+from edge_uq.errors import ExportError, UsageError
 from edge_uq.export.bundling import Model, write_bundle
 from edge_uq.export.calibrating import Images
 from edge_uq.export.onnx_models import OnnxClassifier
@@ -119,13 +119,10 @@ def _images(
     ):
         if count:
             log.info("%s: %d images are %s, and do not calibrate", data, count, what)
-    groups = [image.group for image in held]
-    if len(set(groups)) < FEWEST_LESIONS:
-        raise DataError(
-            f"{data}: {len(set(groups))} separate lesions that the network was not trained on; "
-            f"calibration needs at least {FEWEST_LESIONS}, and several hundred to accept much"
-        )
+    check_enough_lesions(held, data)
     if absent := {i.example.label.lower() for i in held} - {i.example.label.lower() for i in train or held}:
         log.warning("no training image is of class %s, whose images will look unfamiliar", some(sorted(absent)))
     seen[Part.CALIBRATION] = [image.fingerprint.hex() for image in held]
-    return Images([image.example for image in train], [image.example for image in held], groups), seen
+    return Images(
+        [image.example for image in train], [image.example for image in held], [image.group for image in held]
+    ), seen

@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from edge_uq.backends.one_batch import OUTPUTS, graph_feed
-from edge_uq.backends.protocol import Capacity
+from edge_uq.backends.one_batch import graph_feed
+from edge_uq.backends.protocol import OUTPUTS, Capacity
 from edge_uq.backends.sessions import CPU, open_session
 from edge_uq.bundle import Bundle
 from edge_uq.errors import ExportError, UsageError

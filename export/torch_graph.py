@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from edge_uq.arrays import Tensors
-from edge_uq.backends.one_batch import OUTPUTS, OneBatchBackend
-from edge_uq.backends.protocol import Capacity
+from edge_uq.backends.one_batch import OneBatchBackend
+from edge_uq.backends.protocol import OUTPUTS, Capacity
 from edge_uq.errors import DeviceMemoryError
 from edge_uq.export.tracing import MaskedNetwork
 from edge_uq.manifest import Network

@@ -19,6 +19,11 @@ REASONS = (
 )
 _FLOAT, _INT = TensorProto.FLOAT, TensorProto.INT32
 
+# `quality.measure`'s four second differences, as kernels.
+_BENDS = np.zeros((4, 3, 3), np.float32)
+_BENDS[:, 1, 1] = -2
+_BENDS[0, 1, ::2] = _BENDS[1, ::2, 1] = _BENDS[2, (0, 2), (0, 2)] = _BENDS[3, (0, 2), (2, 0)] = 1
+
 
 def add_verdict(
     op: Builder, judge: Judge, method: Method, count: int, size: int, samples: str, features: str, statistics: str
@@ -118,7 +123,7 @@ def _quality(op: Builder, size: int) -> list[str]:
         return op("ReduceMean", op("Cast", op("GreaterOrEqual", values, float(level)), to=_FLOAT))
 
     green = op("Reshape", op("Gather", pixels, [1], axis=1), [1, 1, size, size])
-    bends = op("Conv", op("AveragePool", green, kernel_shape=[2, 2], strides=[2, 2]), quality.BENDS[:, None])
+    bends = op("Conv", op("AveragePool", green, kernel_shape=[2, 2], strides=[2, 2]), _BENDS[:, None])
     return [
         op("Neg", op("ReduceMean", levels)),
         share_from(levels, quality.CLIPPED),

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from edge_uq.arrays import Floats, Squares
-from edge_uq.backends.protocol import Batch, Capacity, Outputs
+from edge_uq.backends.protocol import OUTPUTS, Batch, Capacity, Outputs
 from edge_uq.backends.sessions import CPU, open_session
 from edge_uq.manifest import Network
 from edge_uq.views import paintable, render
@@ -66,5 +66,5 @@ class CpuBackend:
             feed = dict(zip(self._shared, tensors, strict=True))
             feed |= {name: masks[start:stop] for name, masks in batch.masks.items()}
             feed["view_of"] = np.zeros(stop - start, np.int64)
-            found.append(self._head.run(["probabilities", "features", "statistics"], feed))
+            found.append(self._head.run(OUTPUTS, feed))
         return found

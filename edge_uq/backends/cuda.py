@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from edge_uq.arrays import Tensors
-from edge_uq.backends.one_batch import OUTPUTS, OneBatchBackend
-from edge_uq.backends.protocol import Capacity
+from edge_uq.backends.one_batch import OneBatchBackend
+from edge_uq.backends.protocol import OUTPUTS, Capacity
 from edge_uq.backends.sessions import CUDA, open_session, runtime
 from edge_uq.errors import BackendError, DeviceMemoryError
 from edge_uq.manifest import Network

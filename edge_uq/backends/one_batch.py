@@ -7,9 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from edge_uq.arrays import Squares, Tensors
-from edge_uq.backends.protocol import Batch, Capacity, Outputs
-
-OUTPUTS = ("probabilities", "features", "statistics")
+from edge_uq.backends.protocol import OUTPUTS, Batch, Capacity, Outputs
 
 
 class Graph(Protocol):

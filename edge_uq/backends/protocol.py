@@ -8,6 +8,9 @@ from edge_uq.manifest import Network
 from edge_uq.methods import MAX_T
 from edge_uq.views import Views
 
+OUTPUTS = ("probabilities", "features", "statistics")
+"""What a back end reads from a head or sampler graph."""
+
 
 @dataclass(frozen=True)
 class Batch:
