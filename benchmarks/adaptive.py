@@ -8,14 +8,15 @@ import numpy as np
 from held_back import held_back
 from markdown_tables import table
 
-from edge_uq import Predictor, Verdict, homes
-from edge_uq.calibration.intervals import Bootstrap
+from edge_uq import Predictor, Verdict
+from edge_uq.bundle import locations
+from edge_uq.calibration.evaluation.bootstrap import Bootstrap
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--model", type=Path, default=homes.shipped("bundle"))
+    parser.add_argument("--model", type=Path, default=locations.shipped("bundle"))
     arguments = parser.parse_args()
     predictor = Predictor(arguments.model)
     images = held_back(arguments.data, predictor)

@@ -12,10 +12,13 @@ import numpy as np
 import paired
 from markdown_tables import table
 
-from edge_uq import homes, measures
-from edge_uq.calibration import charts, metrics
-from edge_uq.calibration.evaluation import Evaluation
-from edge_uq.calibration.intervals import Bootstrap
+from edge_uq.bundle import locations
+from edge_uq.calibration import metrics
+from edge_uq.calibration.evaluation import charts
+from edge_uq.calibration.evaluation.bootstrap import Bootstrap
+from edge_uq.calibration.evaluation.figures import Evaluation
+from edge_uq.decision import uncertainty
+from edge_uq.decision.ood_scores import uncertainty_scores
 
 ARCH = "tf_efficientnet_b0.ns_jft_in1k"
 SMALL = ["--arch", ARCH, "--size", "128", "--epochs", "12"]
@@ -60,7 +63,7 @@ class Study:
         rows = []
         for axes, method in zip(all_axes, PAPER_TABLE3, strict=True):
             samples = raw[f"known/{method}"].astype(np.float64)
-            right, scores = samples.mean(axis=1).argmax(axis=1) == labels, measures.paper_scores(samples)
+            right, scores = samples.mean(axis=1).argmax(axis=1) == labels, uncertainty_scores(samples)
             rows.append([method])
             for measure in MEASURES:
                 points = found.by_method[method].referral[measure][:8]
@@ -96,7 +99,7 @@ class Study:
         scores = {
             name: np.r_[raw[f"known/{name}"], raw[f"outside/unknown/{name}"]] for name in ("lesion", *PAPER_TABLE3)
         }
-        scores |= {method: measures.variance(scores[method]) for method in PAPER_TABLE3}
+        scores |= {method: uncertainty.variance(scores[method]) for method in PAPER_TABLE3}
 
         def against(new: str, old: str) -> str:
             return paired.judged(
@@ -130,7 +133,7 @@ class Study:
                 edge_uq("train", self.data, "--out", run, *training)
                 if not bundle.exists():
                     edge_uq("export", run, "--out", bundle)
-            model = bundle if training else homes.shipped("bundle")
+            model = bundle if training else locations.shipped("bundle")
             outputs = ["--json", figures, "--save-samples", samples, "--report", run.with_suffix(".html")]
             edge_uq("evaluate", self.data, "--model", model, "--T", 100, *outputs)
         fields = json.loads(figures.read_text())

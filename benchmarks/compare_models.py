@@ -11,15 +11,15 @@ from markdown_tables import table
 from edge_uq import Method, Predictor, Verdict
 from edge_uq.arrays import Integers
 from edge_uq.calibration import metrics
-from edge_uq.calibration.intervals import Bootstrap
-from edge_uq.calibration.scoring import Scored, score
+from edge_uq.calibration.evaluation.bootstrap import Bootstrap
+from edge_uq.calibration.evaluation.scoring import ScoredSets, score
 
 LOWER_IS_BETTER = ("ECE", "raw ECE", "raw NLL", "melanomas accepted under another label")
 
 
-def statistics(scored: Scored) -> dict[str, Callable[[Integers], float]]:
+def statistics(scored: ScoredSets) -> dict[str, Callable[[Integers], float]]:
     labels, results = scored.labels, scored.known.results
-    mean, single = (scored.known.evidence.samples[method].mean(axis=1) for method in (Method.BOTH, Method.SINGLE))
+    mean, single = (scored.known.outputs.samples[method].mean(axis=1) for method in (Method.BOTH, Method.SINGLE))
     right, melanoma = mean.argmax(axis=1) == labels, labels == scored.predictor.classes.index("mel")
     confidence, entropy = np.array([(result.confidence, result.entropy) for result in results]).T
     accepted = np.array([result.verdict is Verdict.ACCEPT for result in results])

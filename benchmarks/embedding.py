@@ -11,11 +11,11 @@ from held_back import held_back
 from markdown_tables import table
 
 from edge_uq import Predictor, Verdict
-from edge_uq.backends.sessions import CPU, open_session
-from edge_uq.calibration.intervals import Bootstrap, Estimate
+from edge_uq.backends.onnx_runtime import CPU, open_session
+from edge_uq.calibration.evaluation.bootstrap import Bootstrap, Estimate
 from edge_uq.export import write_standalone
-from edge_uq.images import working_square
-from edge_uq.stillness import Periods
+from edge_uq.imaging.loading import load_input_image
+from edge_uq.live.stillness import StillnessTracker
 
 TRIES = 16
 SPOIL: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -55,7 +55,7 @@ def wrong_accepts(predictor: Predictor, melanomas: list[np.ndarray]) -> dict[str
     for square in melanomas:
         tries, periods = (
             [square, *(placed_again(square, rng) for _ in range(TRIES - 1))],
-            Periods(predictor, None, None, 0),
+            StillnessTracker(predictor, None, None, 0),
         )
         answers = (periods.step(frame, number, number) for number, frame in enumerate(tries))
         alone, together = (
@@ -88,7 +88,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     predictor = Predictor.reference("cpu")
     examples = [image.example for image in held_back(parser.parse_args().data, predictor)]
-    squares = [working_square(example.path, predictor.bundle.manifest.size) for example in examples]
+    squares = [load_input_image(example.path, predictor.bundle.manifest.input).pixels for example in examples]
     melanomas = [square for square, example in zip(squares, examples, strict=True) if example.label == "mel"]
     figures = retakes(predictor, squares) | wrong_accepts(predictor, melanomas) | standalone(predictor, squares[:200])
     print(table(["figure", "value", "n"], [[name, figure, figure.n] for name, figure in figures.items()]))

@@ -13,10 +13,11 @@ from ge_models import BREAST, FULL, SKIN, SMALL, Images, Model, Scale, images
 from markdown_tables import table
 
 from edge_uq.arrays import Floats
-from edge_uq.calibration import charts, evaluation, metrics
-from edge_uq.measures import entropy
-from edge_uq.parts import Part
-from edge_uq.training.noise import doubt_weights, noise_posterior
+from edge_uq.calibration import metrics
+from edge_uq.calibration.evaluation import charts, figures
+from edge_uq.data.splits import Split
+from edge_uq.decision.uncertainty import entropy
+from edge_uq.training.label_noise import noise_posterior, noise_weights
 
 NAMES = ("ROC-AUC", "ECE", "Brier", "NLL")
 # The paper's figures, in the order of NAMES.
@@ -72,7 +73,7 @@ class Study:
         return replace(Model(self.work, self.scale, self.data / name), **choices)
 
     def test(self, name: str, every: int = 1) -> Images:
-        return images(self.data / name, Part.TEST, every)
+        return images(self.data / name, Split.TEST, every)
 
     def ensembles(self, probability: float) -> dict[int, list[Model]]:
         members = [self.model(SKIN, probability=probability, seed=s) for s in range(self.scale.members[probability])]
@@ -129,11 +130,11 @@ class Study:
     def noise(self) -> None:
         rows = []
         for name in (SKIN, BREAST):
-            model, training = self.model(name, loss="bsm", noise=0.2), images(self.data / name, Part.TRAIN)
+            model, training = self.model(name, loss="bsm", noise=0.2), images(self.data / name, Split.TRAIN)
             given, flipped = model.noisy_labels()
             losses = -np.log(model.plain(training)[np.arange(len(given)), given])
             posterior = noise_posterior(losses)
-            listed = doubt_weights(posterior, losses, given, 2) > 0.5
+            listed = noise_weights(posterior, losses, given, 2) > 0.5
             found = training.boot.estimate(lambda i, p=posterior, f=flipped: metrics.auroc(p[i], f[i]))
             shares = training.boot.share(flipped, listed), training.boot.share(listed, flipped)
             rows.append([name, f"{flipped.sum()} of {len(given)}", found, listed.sum(), *shares])
@@ -171,9 +172,9 @@ class Study:
         figure, (by_share, by_limit) = charts.panels(2)
         judged = {name: (entropy(p), p.argmax(axis=1) == test.labels, test.labels) for name, p in found.items()}
         for name, given in judged.items():
-            points = evaluation.referral_by_share(test.boot, *given)
+            points = figures.referral_by_share(test.boot, *given)
             charts.band(by_share, [point.referred for point in points], [point.accuracy for point in points], name)
-            points = evaluation.referral_by_limit(test.boot, *given, 2)
+            points = figures.referral_by_limit(test.boot, *given, 2)
             charts.band(by_limit, [point.limit for point in points], [point.accuracy for point in points], name)
         by_share.set(xlabel="share referred", ylabel="accuracy of the rest")
         by_limit.set(xlabel="referred above this entropy")
@@ -181,7 +182,7 @@ class Study:
         figure.savefig(self.figures / "ge-figure3.png", dpi=110)
 
         def curve(name: str, rows: np.ndarray) -> float:
-            return metrics.referral_by_share(*(v[rows] for v in judged[name]), evaluation.REFERRED_SHARES)[:, 0].mean()
+            return metrics.referral_by_share(*(v[rows] for v in judged[name]), figures.REFERRED_SHARES)[:, 0].mean()
 
         base, *others = judged
         rows = [[n, paired.judged(test.boot.bounds(lambda i, n=n: curve(n, i) - curve(base, i)))] for n in others]
@@ -207,7 +208,7 @@ class Study:
 
     def _against_training(self, test: Images) -> Iterator[tuple[str, tuple[Floats, Floats]]]:
         """For each ultrasound model: the images' similarity to its training images, and its probabilities."""
-        training = images(self.data / BREAST, Part.TRAIN)
+        training = images(self.data / BREAST, Split.TRAIN)
         for method, (model, probabilities) in self.methods(BREAST, 0, test).items():
             yield method, (metrics.nearest_similarity(model.features(test), model.features(training)), probabilities)
 

@@ -9,19 +9,18 @@ import numpy as np
 import torch
 
 from edge_uq.arrays import Flags, Floats, Integers
-from edge_uq.calibration.intervals import Bootstrap
-from edge_uq.datasets import Example, class_numbers, read_labelled
-from edge_uq.export.tracing import MaskedNetwork
-from edge_uq.masks import draw_masks
-from edge_uq.parts import Part
+from edge_uq.calibration.evaluation.bootstrap import Bootstrap
+from edge_uq.data.datasets import Example, class_numbers, read_labelled
+from edge_uq.data.grouping import group_images
+from edge_uq.data.splits import Split, split
+from edge_uq.export.dropout.masked_network import MaskedNetwork
 from edge_uq.progress import silent
-from edge_uq.storage import staged_file
-from edge_uq.survey import survey
-from edge_uq.training.batches import Squares
+from edge_uq.sampling.masks import draw_masks
+from edge_uq.storage import atomic_file
+from edge_uq.training.batches import ImageSet
 from edge_uq.training.pipeline import train, training_labels
 from edge_uq.training.recipes import GE
 from edge_uq.training.runs import Run
-from edge_uq.training.splits import split
 from edge_uq.views import DIMENSIONS, Views, make_views, plain_view
 
 SKIN, BREAST = "skin-benign-malignant", "breast-ultrasound"
@@ -52,9 +51,9 @@ class Images:
 
 
 @cache
-def images(data: Path, part: Part, every: int = 1) -> Images:
+def images(data: Path, part: Split, every: int = 1) -> Images:
     """A part of the split that training makes of this data."""
-    chosen = split(survey(read_labelled(data)))[part][::every]
+    chosen = split(group_images(read_labelled(data)))[part][::every]
     examples = [image.example for image in chosen]
     groups = Bootstrap([image.group for image in chosen])
     return Images(f"{data.name}-{part}-{every}", examples, class_numbers(examples, CLASSES), groups)
@@ -118,14 +117,14 @@ class Model:
 
     def noisy_labels(self) -> tuple[Integers, Flags]:
         """The training labels that this model was given, and which of them were flipped."""
-        own = images(self.data, Part.TRAIN)
+        own = images(self.data, Split.TRAIN)
         given = training_labels(own.examples, CLASSES, GE.changed(label_noise=self.noise))
         return given, given != own.labels
 
     def _features(self, of: Images, views: list[Views]) -> Floats:
         device = "cuda" if torch.cuda.is_available() else "cpu"
         network = MaskedNetwork(self.run().network(), [], self.scale.size).to(device, memory_format=torch.channels_last)
-        squares = Squares.load(of.examples, of.labels, self.scale.size, silent)
+        squares = ImageSet.load(of.examples, of.labels, self.scale.size, silent)
         chunks = np.array_split(np.arange(len(squares)), -(-len(squares) // 64))
         with torch.no_grad(), torch.autocast(device, torch.bfloat16, enabled=self.scale.bfloat16):
             by_view = [
@@ -142,6 +141,6 @@ class Model:
         path = self.folder / f"{name}.npy"
         if not path.exists():
             values = make()
-            with staged_file(path) as draft, draft.open("wb") as file:
+            with atomic_file(path) as draft, draft.open("wb") as file:
                 np.save(file, values)
         return np.load(path)

@@ -10,13 +10,14 @@ import torch
 from markdown_tables import table
 from timers import Timer, in_rounds, report, timer
 from torch.nn import functional
+from torch_backend import torch_backend
 from torchvision.transforms import v2
 
-from edge_uq import EdgeUQError, Method, Predictor, homes
-from edge_uq.export.pipeline import masked_network
-from edge_uq.export.torch_graph import torch_backend
-from edge_uq.manifest import GOLDEN_FILE
-from edge_uq.sampling import Sampler
+from edge_uq import EdgeUQError, Method, Predictor
+from edge_uq.bundle import locations
+from edge_uq.bundle.manifest import GOLDEN_FILE
+from edge_uq.export.runs import masked_network
+from edge_uq.runtime.sampler import Sampler
 from edge_uq.training.runs import Run
 
 T = 100
@@ -64,11 +65,11 @@ def contenders(run: Run, bundles: list[Path], compiled: bool) -> Iterator[tuple[
     masked = masked_network(run, Method.BOTH)
     for fused in (False, True)[: 1 + compiled]:
         for half in (False, True):
-            predictor = Predictor(homes.shipped("bundle"), "cpu", warm_up=False)
+            predictor = Predictor(locations.shipped("bundle"), "cpu", warm_up=False)
             backend = torch_backend(masked, predictor.bundle.manifest.networks[0], "cuda", half, fused)
             predictor.sampler = Sampler(predictor.bundle, "torch", [backend])
             yield f"torch {'fp16' if half else 'fp32'}{' compiled' * fused}", predictor
-    for bundle in (homes.shipped("bundle"), *bundles):
+    for bundle in (locations.shipped("bundle"), *bundles):
         for name in ("tensorrt", "cuda"):
             try:
                 predictor = Predictor(bundle, name)
@@ -87,7 +88,7 @@ def main() -> None:
     if not torch.cuda.is_available():
         print("skipped: PyTorch sees no GPU")
         return
-    run, cpu = Run.open(homes.shipped("run")), Predictor.reference("cpu")
+    run, cpu = Run.open(locations.shipped("run")), Predictor.reference("cpu")
     picture = cpu.bundle.tensors(GOLDEN_FILE)["square"]
     squares = np.stack([np.roll(picture, shift, axis=1) for shift in range(arguments.rounds + 1)])
     expected = cpu.sampler.draw(picture, [Method.BOTH], T).samples[Method.BOTH]

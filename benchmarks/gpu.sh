@@ -2,5 +2,5 @@
 # The tests and the benchmark that need a GPU. Arguments go to the benchmark.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-pytest -m gpu tests/gpu tests/runtime/test_backends.py
-python3 benchmarks/gpu.py "$@"
+pytest -m gpu tests/backends
+PYTHONPATH=tests python3 benchmarks/gpu.py "$@"

@@ -15,7 +15,7 @@ from PIL import Image
 
 EXAMPLE = min((Path(__file__).parents[1] / "examples" / "images").glob("*.jpg"))
 PROGRAM = Path(sys.executable).with_name("edge-uq")
-READ_LABELS = "import sys, pathlib, edge_uq.datasets as d; d.read_labelled(pathlib.Path(sys.argv[1]))"
+READ_LABELS = "import sys, pathlib, edge_uq.data.datasets as d; d.read_labelled(pathlib.Path(sys.argv[1]))"
 
 
 def measured(*command: object, refused: bool = False) -> tuple[float, float]:

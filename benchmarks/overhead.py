@@ -14,12 +14,13 @@ from pathlib import Path
 import numpy as np
 from timers import Timer, in_rounds, report, timer
 
-from edge_uq import Predictor, homes
-from edge_uq.backends.sessions import CPU, open_session
+from edge_uq import Predictor
+from edge_uq.backends.onnx_runtime import CPU, open_session
+from edge_uq.backends.thread_pool import usable_cores
+from edge_uq.bundle import locations
 from edge_uq.cli.main import program
 from edge_uq.folders import find_images
-from edge_uq.images import working_square
-from edge_uq.workers import usable_cores
+from edge_uq.imaging.loading import load_input_image
 
 FOLDER_SIZE = 1600
 RATIOS = [
@@ -41,7 +42,7 @@ def path_timers(bundle: Path, folder: Path) -> dict[str, Timer]:
     graph = bundle / predictor.bundle.manifest.networks[0].backbone
     narrow, wide, workers = open_session(graph, CPU), open_session(graph, CPU, cores), ThreadPoolExecutor(cores)
     files = list(find_images(folder))
-    squares = [working_square(file, predictor.bundle.manifest.size) for file in files[:30]]
+    squares = [load_input_image(file, predictor.bundle.manifest.input).pixels for file in files[:30]]
     adaptive_passes = sum(result.samples for result in predictor.predict_many(squares))
     feed = {"views": squares[0][None].astype(np.float32)}
 
@@ -86,7 +87,7 @@ def start_timers(bundle: Path, image: Path) -> dict[str, Timer]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("images", type=Path, help=f"a folder, of which the first {FOLDER_SIZE} images are used")
-    parser.add_argument("--model", type=Path, default=homes.shipped("bundle"))
+    parser.add_argument("--model", type=Path, default=locations.shipped("bundle"))
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

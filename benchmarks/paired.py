@@ -6,7 +6,7 @@ import numpy as np
 
 from edge_uq.arrays import Floats, Integers
 from edge_uq.calibration import metrics
-from edge_uq.calibration.intervals import Bootstrap
+from edge_uq.calibration.evaluation.bootstrap import Bootstrap
 
 Metric = Callable[[Floats, Integers], float]
 

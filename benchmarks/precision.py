@@ -6,7 +6,7 @@ from pathlib import Path
 from timers import in_rounds, report, timer
 
 from edge_uq import Predictor
-from edge_uq.golden import drawn_picture
+from edge_uq.runtime.self_test import synthetic_image
 
 
 def main() -> None:
@@ -15,7 +15,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
     predictors = [Predictor(bundle, "cpu") for bundle in arguments.bundles]
-    picture = drawn_picture(predictors[0].bundle.manifest.size)
+    picture = synthetic_image(predictors[0].bundle.manifest.input)
     timers, ratios = {}, []
     for method, T, repeats in (("single", 1, 30), ("both", 48, 1)):
         names = [f"{predictor.name}, {method}" for predictor in predictors]

@@ -12,9 +12,10 @@ from pathlib import Path
 import numpy as np
 from timers import Timer, in_rounds, report, timer
 
-from edge_uq import Predictor, homes
-from edge_uq.golden import drawn_picture
-from edge_uq.workers import usable_cores
+from edge_uq import Predictor
+from edge_uq.backends.thread_pool import usable_cores
+from edge_uq.bundle import locations
+from edge_uq.runtime.self_test import synthetic_image
 
 T = 100
 
@@ -41,7 +42,15 @@ def our_timers(predictor: Predictor, squares: np.ndarray) -> dict[str, Timer]:
 def peer_timers(python: Path, squares: np.ndarray, cores: int) -> Iterator[dict[str, Timer]]:
     with tempfile.TemporaryDirectory() as folder:
         np.save(file := Path(folder) / "squares.npy", squares)
-        command = [python, "-W", "ignore", Path(__file__).with_name("peers.py"), homes.shipped("run"), file, str(cores)]
+        command = [
+            python,
+            "-W",
+            "ignore",
+            Path(__file__).with_name("peers.py"),
+            locations.shipped("run"),
+            file,
+            str(cores),
+        ]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peers:
 
             def ask(name: str, round_number: int) -> float:
@@ -60,7 +69,7 @@ def main() -> None:
     arguments = parser.parse_args()
     predictor, cores = Predictor.reference("cpu"), usable_cores()
     # Another image each round, or Baal's cache would answer from the round before.
-    picture = drawn_picture(predictor.bundle.manifest.size)
+    picture = synthetic_image(predictor.bundle.manifest.input)
     squares = np.stack([np.roll(picture, shift, axis=1) for shift in range(arguments.rounds + 1)])
     with peer_timers(arguments.peers, squares, cores) if arguments.peers else nullcontext({}) as peers:
         timers = our_timers(predictor, squares) | peers

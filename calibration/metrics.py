@@ -4,8 +4,8 @@ import numpy as np
 from scipy import stats
 
 from edge_uq.arrays import Flags, Floats, Integers
-from edge_uq.distances import unit_length
-from edge_uq.thresholds import LEAST_PROBABILITY, Bin
+from edge_uq.decision.mahalanobis import unit_length
+from edge_uq.decision.thresholds import MIN_PROBABILITY, Bin
 
 BINS = 10
 
@@ -24,7 +24,7 @@ def reliability(confidence: Floats, right: Flags) -> tuple[Bin, ...]:
 
 
 def ece(confidence: Floats, right: Flags) -> float:
-    """Expected calibration error, in bins of 0.1. Ge et al., eq. 8."""
+    """Return the expected calibration error, in bins of 0.1. Ge et al., eq. 8."""
     _, sure, hits = _bin_sums(confidence, right)
     return float(np.abs(sure - hits).sum() / len(confidence))
 
@@ -34,23 +34,23 @@ def mean(values: Floats | Flags) -> float:
 
 
 def balanced_accuracy(right: Flags, labels: Integers) -> float:
-    """The mean recall of the classes that are present."""
+    """Return the mean recall of the classes that are present."""
     counts = np.bincount(labels)
     return mean(np.bincount(labels, right)[counts > 0] / counts[counts > 0])
 
 
 def nll(probabilities: Floats, labels: Integers) -> float:
-    """Negative log-likelihood. Ge et al., eq. 9."""
-    return mean(-np.log(np.maximum(probabilities[np.arange(len(labels)), labels], LEAST_PROBABILITY)))
+    """Return the negative log-likelihood. Ge et al., eq. 9."""
+    return mean(-np.log(np.maximum(probabilities[np.arange(len(labels)), labels], MIN_PROBABILITY)))
 
 
 def brier(probabilities: Floats, labels: Integers) -> float:
-    """The squared error, averaged over classes as well as images. Ge et al., eq. 10."""
+    """Return the squared error, averaged over classes as well as images. Ge et al., eq. 10."""
     return mean((probabilities - np.eye(probabilities.shape[1])[labels]) ** 2)
 
 
 def auroc(scores: Floats, positive: Flags) -> float:
-    """The chance that a positive outscores a negative, a tie counting half."""
+    """Return the chance that a positive outscores a negative, a tie counting half."""
     # scikit-learn's checks take ten times as long as this, and a bootstrap makes many thousands of calls.
     negatives, positives = np.sort(scores[~positive]), scores[positive]
     if not len(negatives):
@@ -60,25 +60,25 @@ def auroc(scores: Floats, positive: Flags) -> float:
 
 
 def roc_auc(probabilities: Floats, labels: Integers) -> float:
-    """Each present class against the rest, averaged."""
+    """Return the AUROC of each present class against the rest, averaged."""
     return mean(np.array([auroc(probabilities[:, label], labels == label) for label in np.unique(labels)]))
 
 
 def referral_by_share(uncertainty: Floats, right: Flags, labels: Integers, shares: Floats) -> Floats:
-    """(len(shares), 2): accuracy and balanced accuracy of what is left when the most uncertain share is referred."""
+    """Return (len(shares), 2): accuracy and balanced accuracy after the most uncertain share is referred."""
     surest = np.argsort(uncertainty, kind="stable")
     kept = [surest[: len(surest) - round(share * len(surest))] for share in shares]
     return np.array([[mean(right[k]), balanced_accuracy(right[k], labels[k])] for k in kept])
 
 
 def referral_by_threshold(uncertainty: Floats, right: Flags, labels: Integers, limits: Floats) -> Floats:
-    """(len(limits), 3): accuracy, balanced accuracy and the share referred, when all above each limit is."""
+    """Return (len(limits), 3): accuracy, balanced accuracy and the share referred, when all above each limit is."""
     kept = [uncertainty <= limit for limit in limits]
     return np.array([[mean(right[k]), balanced_accuracy(right[k], labels[k]), mean(~k)] for k in kept])
 
 
 def nearest_similarity(features: Floats, training_features: Floats) -> Floats:
-    """Each image's cosine similarity to the nearest training image. Ge et al., section 4.3."""
+    """Return (N,): each image's cosine similarity to the nearest training image. Ge et al., section 4.3."""
     training = unit_length(training_features).T
     blocks = np.array_split(unit_length(features), len(features) // 256 + 1)
     return np.concatenate([(block @ training).max(axis=1) for block in blocks])
@@ -87,4 +87,4 @@ def nearest_similarity(features: Floats, training_features: Floats) -> Floats:
 def spearman(first: Floats, second: Floats) -> float:
     if min(np.ptp(first), np.ptp(second)) == 0:
         return np.nan
-    return float(np.corrcoef(stats.rankdata(first), stats.rankdata(second))[0, 1])
+    return float(stats.spearmanr(first, second).statistic)

@@ -2,22 +2,23 @@
 
 import json
 from dataclasses import asdict
+from itertools import product
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from edge_uq import homes
-from edge_uq.bundle import Bundle
-from edge_uq.cli import console
-from edge_uq.engines import BackendName, installed_backends
-from edge_uq.errors import BackendError, UsageError
+from edge_uq.bundle import locations
+from edge_uq.bundle.store import Bundle
+from edge_uq.cli.output import console
+from edge_uq.errors import BackendError
 from edge_uq.folders import image_files
-from edge_uq.methods import Method, check_samples
-from edge_uq.records import Word
+from edge_uq.runtime.registry import BackendName, installed_backends
+from edge_uq.sampling.methods import Method, check_samples
+from edge_uq.schema import StrEnum
 
 
-class Format(Word):
+class Format(StrEnum):
     TABLE = "table"
     JSONL = "jsonl"
 
@@ -43,15 +44,14 @@ def benchmark(
 
     Example: edge-uq benchmark --method both --T 16
     """
-    from edge_uq import timing
+    from edge_uq import benchmark as timing
 
     for count in samples or []:
         check_samples(count)
     files = image_files(images or [])
-    bundles = [Bundle.open(folder) for folder in model or [homes.default_bundle()]]
-    for manifest in (bundle.manifest for bundle in bundles):
-        if unserved := [one for one in method or [] if one not in manifest.methods]:
-            raise UsageError(f"{manifest.name} does not serve {unserved[0]}; it serves {', '.join(manifest.methods)}")
+    bundles = [Bundle.open(folder) for folder in model or [locations.default_bundle()]]
+    for bundle, wanted in product(bundles, method or []):
+        bundle.manifest.check_method(wanted)
     timings: list[timing.Timing] = []
     for bundle in bundles:
         for name in backend or installed_backends():

@@ -5,18 +5,13 @@ from typing import Annotated
 
 import typer
 
-from edge_uq import homes
-from edge_uq.cli import console, options
+from edge_uq.bundle import locations
+from edge_uq.cli import options
 from edge_uq.cli.inspect import summary
-from edge_uq.engines import BackendName
-from edge_uq.methods import DEFAULT_T
-from edge_uq.records import Word
-
-
-class Measure(Word):
-    ENTROPY = "entropy"
-    VARIANCE = "variance"
-    BHATTACHARYYA = "bhattacharyya"
+from edge_uq.cli.output import console
+from edge_uq.decision.ood_scores import MEASURES
+from edge_uq.runtime.registry import BackendName
+from edge_uq.sampling.methods import DEFAULT_T
 
 
 def calibrate(
@@ -29,7 +24,9 @@ def calibrate(
     parzen: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Unlabelled field images, for Parzen-window OOD thresholds.")
     ] = None,
-    parzen_measure: Annotated[Measure, typer.Option(help="With --parzen: it also sets ood.")] = Measure.VARIANCE,
+    parzen_measure: Annotated[
+        str, typer.Option(metavar="|".join(MEASURES), help="With --parzen: it also sets ood.")
+    ] = "variance",
     samples: options.LargestT = DEFAULT_T,
     backend: options.Backend = BackendName.AUTO,
     image_column: options.ImageColumn = None,
@@ -40,11 +37,11 @@ def calibrate(
 
     Example: edge-uq calibrate clinic/labels.csv --model models/reference-both --out clinic-bundle
     """
-    from edge_uq.calibration import site
+    from edge_uq.calibration.fitting import recalibrate
 
-    model = model or homes.default_bundle()
+    model = model or locations.default_bundle()
     console.log.info("calibrating %s", model)
-    bundle = site.calibrate(
+    bundle = recalibrate.calibrate(
         data,
         model,
         out,
@@ -53,7 +50,7 @@ def calibrate(
         max_error=max_error,
         T=samples,
         parzen=parzen,
-        parzen_measure=parzen_measure.value,
+        parzen_measure=parzen_measure,
         backend=backend,
         columns=options.columns(image_column, label_column, lesion_column),
         track=console.track,

@@ -7,11 +7,12 @@ from typing import Annotated
 
 import typer
 
-from edge_uq import homes
-from edge_uq.cli import console, options
-from edge_uq.engines import BackendName
+from edge_uq.bundle import locations
+from edge_uq.cli import options
+from edge_uq.cli.output import console
 from edge_uq.errors import UsageError
 from edge_uq.predictor import Predictor
+from edge_uq.runtime.registry import BackendName
 from edge_uq.storage import write_text
 
 
@@ -44,13 +45,13 @@ def evaluate(
 
     Example: edge-uq evaluate ham10000/ --ood photos/ --report report.html --require 'ece<=0.05'
     """
-    from edge_uq.calibration import evaluation, gate, scoring, tables
-    from edge_uq.calibration.report import render_report
+    from edge_uq.calibration.evaluation import figures, gate, scoring, tables
+    from edge_uq.calibration.evaluation.report import render_report
 
     for file, suffixes in ((report, (".html", ".htm")), (json_file, (".json",)), (save_samples, (".npz",))):
         if file and (file.is_dir() or (file.is_file() and file.stat().st_size and file.suffix.lower() not in suffixes)):
             raise UsageError(f"{file}: exists and is not a {suffixes[0]} file; choose another name")
-    predictor = Predictor(model or homes.default_bundle(), backend)
+    predictor = Predictor(model or locations.default_bundle(), backend)
     outside = [*scoring.outside_names(ood or []), scoring.UNKNOWN_CLASSES]
     requirements = [gate.parse_requirement(text, predictor.classes, outside) for text in require or []]
     console.log.info("model %s", predictor.name)
@@ -68,7 +69,7 @@ def evaluate(
     )
     if save_samples:
         scored.write_samples(save_samples)
-    found = evaluation.evaluate(scored)
+    found = figures.evaluate(scored)
     outcomes = gate.check(requirements, found)
 
     print("\n".join(map(console.printable, [tables.headline(found), *found.notes])))

@@ -1,20 +1,24 @@
 """`edge-uq export`"""
 
+import re
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from edge_uq import homes
-from edge_uq.bundle import Bundle
-from edge_uq.cli import console, options
+from edge_uq.bundle import locations
+from edge_uq.bundle.manifest import Precision
+from edge_uq.bundle.store import Bundle
+from edge_uq.cli import options
 from edge_uq.cli.inspect import summary
+from edge_uq.cli.output import console
 from edge_uq.cli.sources import Kind, Source
-from edge_uq.engines import BackendName, Engine
 from edge_uq.errors import UsageError
-from edge_uq.manifest import Precision
-from edge_uq.methods import DEFAULT_T, Method
+from edge_uq.imaging.input_spec import Fit, Interpolation
+from edge_uq.runtime.registry import BackendName, Engine
+from edge_uq.sampling.methods import DEFAULT_T, Method
 
 
 def _own(metavar: str | None, description: str, *names: str) -> Any:
@@ -57,11 +61,13 @@ def export(
     arch: Annotated[str | None, _own("NAME", "A checkpoint's timm or torchvision architecture.")] = None,
     classes: Annotated[list[str] | None, _own("A,B,...", "In the order of its outputs.")] = None,
     dropout: Annotated[float | None, _own("RATE", "The rate that it was trained with.")] = None,
-    size: Annotated[int | None, _own("PX", "The side of its input.")] = None,
+    size: Annotated[str | None, _own("N|HxW", "The side of its input, or the height and width.")] = None,
+    fit: Annotated[Fit | None, _own(None, "How it was given frames of another shape. Default: crop.")] = None,
+    interpolation: Annotated[Interpolation | None, _own(None, "Its resizing filter. Default: lanczos.")] = None,
     mean: Annotated[str | None, _own("R,G,B", "For levels of 0 to 1. Default: its own, or ImageNet's.")] = None,
     std: Annotated[str | None, _own("R,G,B", "Likewise.")] = None,
     channels: Annotated[str | None, _own("rgb|bgr", "The order that it takes.")] = None,
-    crop: Annotated[float | None, _own("SHARE", "Of the square's side, as in its evaluation.")] = None,
+    crop: Annotated[float | None, _own("SHARE", "Of the input's side, as in its evaluation.")] = None,
     upright: Annotated[bool, _own(None, "Its subjects have a way up: turn views little.", "--upright")] = False,
     features: Annotated[str | None, _own("LAYER", "For the lesion distance. Default: found.")] = None,
     stage: Annotated[list[str] | None, _own("LAYER", "For the image distance. Default: found.")] = None,
@@ -71,27 +77,46 @@ def export(
 
     Example: edge-uq export --method both
     """
-    from edge_uq.export.standalone import DEFAULT_SAMPLES, check_target, write_standalone
+    from edge_uq.export.bundling.options import ExportOptions
+    from edge_uq.export.importers.description import ModelDescription
+    from edge_uq.export.standalone.writer import DEFAULT_SAMPLES, check_target, write_standalone
 
-    source = Source.of(sources or [str(homes.default_run(method or Method.BOTH))])
+    source = Source.of(sources or [str(locations.default_run(method or Method.BOTH))])
     method = method or source.default_method
     T = samples if samples is not None else DEFAULT_SAMPLES if standalone else DEFAULT_T
-    common = _given(critical=critical, max_error=max_error, data=data)
-    common |= _given(
-        precision=precision is not Precision.FP32 and precision, engine=engine is not Engine.ONNX and engine
+    described = ModelDescription(
+        classes=[name for listed in classes for name in listed.split(",")] if classes else None,
+        arch=arch,
+        dropout=dropout,
+        size=_size(size) if size else None,
+        fit=fit,
+        interpolation=interpolation,
+        mean=_three("mean", mean) if mean else None,
+        std=_three("std", std) if std else None,
+        channels=channels,
+        crop=crop,
+        upright=upright or None,
+        features=features,
+        stages=stage or None,
+        training_data=training_data,
     )
-    own = _given(arch=arch, dropout=dropout, size=size, channels=channels, crop=crop, upright=upright)
-    own |= _given(features=features, stages=stage, training_data=training_data)
-    own |= _given(mean=mean and _three("mean", mean), std=std and _three("std", std))
-    own |= _given(classes=classes and [name for listed in classes for name in listed.split(",")])
-    source.check_options(common, own, standalone)
-    out = out or homes.MODELS / "-".join([source.name, method, *[precision] * (precision is not Precision.FP32)])
+    out = out or locations.MODELS / "-".join([source.name, method, *[precision] * (precision is not Precision.FP32)])
+    asked = ExportOptions(
+        out,
+        method,
+        data=data,
+        columns=options.columns(image_column, label_column, lesion_column),
+        critical=critical or None,
+        max_error=max_error,
+        T=T,
+        precision=precision,
+        engine=engine,
+        backend=backend,
+    )
+    source.check_options(described, asked, standalone)
 
     def write(folder: Path) -> Bundle:
-        columns = options.columns(image_column, label_column, lesion_column)
-        bundle = source.export(
-            folder, method, own, T=T, backend=backend, columns=columns, track=console.track, **common
-        )
+        bundle = source.export(described, replace(asked, out=folder), console.track)
         console.log.info("%s", summary(bundle))
         return bundle
 
@@ -106,8 +131,10 @@ def export(
     print(console.printable(str(out)))
 
 
-def _given(**values: object) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None and value is not False}
+def _size(text: str) -> tuple[int, int]:
+    if not (sides := re.fullmatch(r"(\d+)(?:x(\d+))?", text.strip(), re.IGNORECASE)):
+        raise UsageError(f"--size takes a side or a height and width, as in 224 or 192x256, not {text}")
+    return int(sides[1]), int(sides[2] or sides[1])
 
 
 def _three(name: str, text: str) -> list[float]:

@@ -8,17 +8,19 @@ from typing import Annotated
 
 import typer
 
-from edge_uq import homes
-from edge_uq.cli import console, formats, options, out_file
-from edge_uq.engines import BackendName
+from edge_uq.bundle import locations
+from edge_uq.cli import options
+from edge_uq.cli.output import console, formats
+from edge_uq.cli.output.isic import Submission
+from edge_uq.cli.output.resume import appending, check_unused, take_up
 from edge_uq.errors import EdgeUQError, UsageError
 from edge_uq.folders import image_files
-from edge_uq.isic import Submission
 from edge_uq.predictor import Predictor, Settings
-from edge_uq.records import Word
+from edge_uq.runtime.registry import BackendName
+from edge_uq.schema import StrEnum
 
 
-class Format(Word):
+class Format(StrEnum):
     TABLE = "table"
     JSONL = "jsonl"
     CSV = "csv"
@@ -57,10 +59,10 @@ def infer(
     if resume and (not out or budget is not None):
         raise UsageError("--resume needs --out, and the --T of the first run in the place of any --budget-ms")
     if out and not resume:
-        out_file.check_unused(out)
+        check_unused(out)
     files = [str(file) for file in image_files(paths)]
     # A folder's images keep the cores busy without the warm-up's second session, and one image would not repay it.
-    predictor = Predictor(model or homes.default_bundle(), backend, threads, warm_up=budget is not None)
+    predictor = Predictor(model or locations.default_bundle(), backend, threads, warm_up=budget is not None)
     if budget is not None:
         samples = predictor.samples_within(budget, method)
     settings = predictor.settings(samples, method, seed)
@@ -79,11 +81,11 @@ def infer(
 
     total, failures, statuses = len(files), 0, set()
     if out and resume:
-        files, failures = out_file.take_up(
+        files, failures = take_up(
             out, writer, files, lambda file: writer.row(predictor.predict(file, samples, method, seed))
         )
         console.log.info("%s: %d of %d images have their rows already", out, total - len(files), total)
-    with out_file.appending(out, writer.header()) if out else _printing(writer.header()) as write:
+    with appending(out, writer.header()) if out else _printing(writer.header()) as write:
         # On a terminal the rows themselves show the progress.
         shown = (
             console.track(files, "Classifying") if out or (sys.stderr.isatty() and not sys.stdout.isatty()) else files
@@ -107,7 +109,7 @@ def _writer(
     layout: Format, predictor: Predictor, settings: Settings, files: list[str], isic_year: int | None
 ) -> formats.Writer:
     if layout is Format.ISIC:
-        limits = predictor.judge.ood_limits(settings.method, None if settings.rule else settings.samples)
+        limits = predictor.decision_rule.ood_thresholds(settings.method, None if settings.rule else settings.samples)
         return formats.Isic(Submission(predictor.classes, limits, isic_year), files)
     if layout is Format.TABLE:
         return formats.Table(files, predictor.classes)

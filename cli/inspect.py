@@ -5,14 +5,13 @@ from typing import Annotated
 
 import typer
 
-from edge_uq import homes
-from edge_uq.bundle import Bundle
+from edge_uq.bundle import locations
+from edge_uq.bundle.store import Bundle
 from edge_uq.cli import options
-from edge_uq.cli.console import columns, printable
-from edge_uq.errors import UsageError
-from edge_uq.methods import MAX_T, Method, check_samples
-from edge_uq.thresholds import Calibration
-from edge_uq.verdict import procedure_for
+from edge_uq.cli.output.console import columns, printable
+from edge_uq.decision.thresholds import Calibration
+from edge_uq.decision.verdict import method_calibration
+from edge_uq.sampling.methods import MAX_T, Method, check_samples
 
 
 def inspect(
@@ -29,16 +28,16 @@ def inspect(
     Example: edge-uq inspect models/reference-both --method tta --T 16
     """
     check_samples(samples)
-    opened = Bundle.open(bundle or homes.default_bundle())
+    opened = Bundle.open(bundle or locations.default_bundle())
     manifest = opened.manifest
-    if method and method not in manifest.methods:
-        raise UsageError(f"{manifest.name} does not serve method {method}; it serves {', '.join(manifest.methods)}")
+    shown = manifest.check_method(method)
     rows = [
         ("model", manifest.name),
         ("made by", f"{manifest.made_by}, format version {manifest.format_version}"),
         ("classes", ", ".join(manifest.classes)),
         ("methods", ", ".join(manifest.methods)),
-        ("input", f"{manifest.size} px, {manifest.precision}"),
+        ("input", str(manifest.input)),
+        ("precision", manifest.precision),
     ]
     for network in manifest.networks:
         made = ", ".join(f"{name} {fact}" for name, fact in network.provenance.items() if name != "weights_sha256")
@@ -50,12 +49,12 @@ def inspect(
     for backend, (calibration, _) in opened.calibrations.items():
         print(f"\nCalibration on {printable(calibration.build or backend)}: {_origin(calibration)}")
         print(_overview(calibration, samples))
-        if (shown := method or manifest.methods[0]).procedure in calibration.procedures:
+        if shown.calibration_key in calibration.by_method:
             print(_details(calibration, shown, samples, manifest.classes))
 
 
 def summary(bundle: Bundle) -> str:
-    """One line on a bundle that has just been written."""
+    """Return one line on a bundle that has just been written."""
     manifest = bundle.manifest
     calibration, _ = bundle.calibration(next(iter(manifest.calibrations), ""))
     start = f"{manifest.name} serves {', '.join(manifest.methods)}"
@@ -72,41 +71,44 @@ def _origin(calibration: Calibration) -> str:
 
 
 def _shown_samples(calibration: Calibration, method: Method, samples: int) -> int:
-    return min(samples, len(calibration.procedures[method.procedure]))
+    return min(samples, len(calibration.by_method[method.calibration_key]))
 
 
 def _overview(calibration: Calibration, samples: int) -> str:
     policy = calibration.policy
-    limits = ", ".join(f"{name} {limit:.4g}" for name, limit in calibration.distance_limits.items())
+    limits = ", ".join(f"{name} {limit:.4g}" for name, limit in calibration.distance_thresholds.items())
     facts = [
         ("critical classes", ", ".join(policy.critical) or "none"),
         ("error limit", f"{policy.max_error:g} of accepted images"),
         ("OOD thresholds", limits + (f", and {calibration.ood_measure}" if calibration.ood_measure else "")),
-        ("retake beyond", ", ".join(f"{n} {abs(limit):.3g}" for n, limit in calibration.quality_limits.items()) or "-"),
+        (
+            "retake beyond",
+            ", ".join(f"{n} {abs(limit):.3g}" for n, limit in calibration.quality_thresholds.items()) or "-",
+        ),
     ]
     table = [("method", "T", "ECE", "accepts from", "accepted", "wrong", "OOD thresholds of the measures")]
-    fixed = [(method, _shown_samples(calibration, method, samples)) for method in calibration.procedures]
+    fixed = [(method, _shown_samples(calibration, method, samples)) for method in calibration.by_method]
     for method, count in [*fixed, *((method, None) for method in calibration.adaptive)]:
-        procedure, _ = procedure_for(calibration, method, count)
+        fitted, _ = method_calibration(calibration, method, count)
         table.append(
             (
                 method,
                 str(count or "adaptive"),
-                f"{procedure.ece:.3f}",
-                "never" if procedure.least_confidence is None else f"{procedure.least_confidence:.3f}",
-                str(procedure.accepted),
-                str(procedure.accepted_wrong),
-                ", ".join(f"{name} {limit:.3g}" for name, limit in procedure.ood_limits.items()),
+                f"{fitted.ece:.3f}",
+                "never" if fitted.accept_threshold is None else f"{fitted.accept_threshold:.3f}",
+                str(fitted.accepted),
+                str(fitted.accepted_wrong),
+                ", ".join(f"{name} {limit:.3g}" for name, limit in fitted.ood_thresholds.items()),
             )
         )
     return f"{columns(facts, '  ')}\n\n{columns(table, '  ')}"
 
 
 def _details(calibration: Calibration, method: Method, samples: int, classes: tuple[str, ...]) -> str:
-    procedure, _ = procedure_for(calibration, method, samples)
+    fitted, _ = method_calibration(calibration, method, samples)
     sets = [("class", "images", "in the conformal set from")] + [
-        (name, str(count), f"{floor:.4f}" if floor else "always")
-        for name, count, floor in zip(classes, calibration.class_counts, procedure.set_floors, strict=True)
+        (name, str(count), f"{threshold:.4f}" if threshold else "always")
+        for name, count, threshold in zip(classes, calibration.class_counts, fitted.conformal_thresholds, strict=True)
     ]
     bins = [("ECE bin", "images", "confidence", "accuracy")] + [
         (
@@ -114,7 +116,7 @@ def _details(calibration: Calibration, method: Method, samples: int, classes: tu
             str(b.count),
             *("-" if v is None else f"{v:.3f}" for v in (b.confidence, b.accuracy)),
         )
-        for low, b in enumerate(procedure.bins)
+        for low, b in enumerate(fitted.bins)
     ]
     title = printable(f"{method} at T={_shown_samples(calibration, method, samples)}")
     return f"\n{title}\n{columns(sets, '  ')}\n\n{columns(bins, '  ')}"

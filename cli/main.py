@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from edge_uq.cli import console
+from edge_uq.cli.output import console
 from edge_uq.errors import EdgeUQError, MissingExtraError, UsageError
 
 _EXTRAS = dict.fromkeys(("torch", "torchvision", "timm", "onnx", "onnx_ir", "onnxscript"), "train")

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from edge_uq.engines import BackendName
-from edge_uq.methods import Method
+from edge_uq.runtime.registry import BackendName
+from edge_uq.sampling.methods import Method
 
 if TYPE_CHECKING:
-    from edge_uq.label_files import Columns
+    from edge_uq.data.label_files import Columns
 
 Data = Annotated[
     Path,
@@ -39,6 +39,6 @@ LesionColumn = Annotated[str | None, typer.Option(metavar="NAME", help="Of the l
 
 
 def columns(image: str | None, label: str | None, lesion: str | None) -> "Columns":
-    from edge_uq.label_files import Columns  # `infer` starts sooner without the readers of labelled sets.
+    from edge_uq.data.label_files import Columns
 
     return Columns(image=image, label=label, lesion=lesion)

@@ -2,16 +2,24 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from edge_uq.bundle import Bundle
+from edge_uq.bundle.manifest import MANIFEST_FILE, read_manifest
+from edge_uq.bundle.store import Bundle
 from edge_uq.errors import UsageError
-from edge_uq.manifest import MANIFEST_FILE, read_manifest
-from edge_uq.methods import Method
-from edge_uq.records import Word
+from edge_uq.progress import ProgressCallback
+from edge_uq.runtime.registry import Engine
+from edge_uq.sampling.methods import Method
+from edge_uq.schema import StrEnum
+
+if TYPE_CHECKING:
+    from edge_uq.export.bundling.options import ExportOptions
+    from edge_uq.export.importers.description import ModelDescription
+
+_CALIBRATION_OPTIONS = ("critical", "max_error", "data", "precision")
 
 
-class Kind(Word):
+class Kind(StrEnum):
     RUN = "run"
     BUNDLE = "bundle"
     HUB = "Hugging Face model"
@@ -46,22 +54,24 @@ class Source:
             return read_manifest(Path(self.paths[0])).methods[0]
         return Method.TTA if self.kind is Kind.ONNX else Method.BOTH
 
-    def check_options(self, common: dict[str, Any], own: dict[str, Any], standalone: bool) -> None:
+    def check_options(self, described: "ModelDescription", options: "ExportOptions", standalone: bool) -> None:
         """An option that would be passed over is refused."""
         if self.kind is Kind.BUNDLE and not standalone:
             raise UsageError(f"{self.paths[0]}: already a bundle; name its run, or give --standalone for one ONNX file")
-        if standalone and "engine" in common:
+        if standalone and options.engine is not Engine.ONNX:
             raise UsageError(
                 "a standalone file is plain ONNX, from which the host builds its engine; leave out --engine"
             )
+        own = described.given()
+        changed = {name for name in _CALIBRATION_OPTIONS if getattr(options, name) != getattr(type(options), name)}
         unused = {
-            Kind.RUN: own.keys(),
-            Kind.BUNDLE: own.keys() | common.keys(),
-            Kind.HUB: own.keys() & {"arch"},
-            Kind.ONNX: own.keys() & {"arch", "dropout"},
+            Kind.RUN: own,
+            Kind.BUNDLE: own | changed,
+            Kind.HUB: own & {"arch"},
+            Kind.ONNX: own & {"arch", "dropout"},
             Kind.CHECKPOINT: set(),
         }[self.kind]
-        needed = {Kind.CHECKPOINT: {"arch", "classes"}, Kind.ONNX: {"classes"}}.get(self.kind, set()) - own.keys()
+        needed = {Kind.CHECKPOINT: {"arch", "classes"}, Kind.ONNX: {"classes"}}.get(self.kind, set()) - own
         for names, fault in ((unused, "takes no"), (needed, "needs")):
             if names:
                 listed = " and ".join(
@@ -69,26 +79,28 @@ class Source:
                 )
                 raise UsageError(f"{self.paths[0]}: this {self.kind} {fault} {listed}")
 
-    def export(self, out: Path, method: Method, own: dict[str, Any], **common: Any) -> Bundle:
-        from edge_uq.export import checkpoints, export
-        from edge_uq.export.pipeline import export_runs
+    def export(self, described: "ModelDescription", options: "ExportOptions", track: ProgressCallback) -> Bundle:
+        from edge_uq.export.api import export_model
+        from edge_uq.export.importers import checkpoints
+        from edge_uq.export.runs import export_runs
         from edge_uq.training.runs import Run
 
+        path = self.paths[0]
         if self.kind is Kind.RUN:
-            return export_runs([Run.open(Path(path)) for path in self.paths], out, method, **common)
-        path, own = self.paths[0], dict(own)
+            return export_runs([Run.open(Path(path)) for path in self.paths], options, track)
         if self.kind is Kind.ONNX:
-            return export(path, out, method=method, **own, **common)
-        dropout = own.pop("dropout", None)
+            return export_model(Path(path), described, options, track)
         if self.kind is Kind.HUB:
-            loaded = checkpoints.from_hub(path, dropout)
+            loaded = checkpoints.from_hub(path, described.dropout)
         else:
+            classes = len(described.class_names())
             loaded = checkpoints.from_checkpoint(
-                Path(path), own.pop("arch"), len(own["classes"]), own.get("size"), dropout
+                Path(path), described.arch or "", classes, described.size, described.dropout
             )
-        if "classes" not in loaded.settings | own:
+        described = described.over(loaded.published)
+        if described.classes is None:
             raise UsageError(f"{path}: does not name its classes; give --classes")
-        return export(loaded.module, out, method=method, **loaded.settings | own, **common)
+        return export_model(loaded.module, described, options, track)
 
 
 def _kind(text: str) -> Kind:

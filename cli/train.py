@@ -5,17 +5,29 @@ from typing import Annotated
 
 import typer
 
-from edge_uq import homes
-from edge_uq.cli import console, options
+from edge_uq.bundle import locations
+from edge_uq.cli import options
+from edge_uq.cli.output import console
 
 
 def train(
-    data: options.Data,
+    data: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="DATA",
+            help="A folder per class, a label CSV beside its images, or a folder of such sets. Several make one set.",
+            show_default=False,
+        ),
+    ],
     out: Annotated[Path | None, typer.Option(metavar="RUN", help="Default: models/ and the data's name.")] = None,
-    recipe: Annotated[str, typer.Option(metavar="NAME", help="finetune, combalia or ge.")] = "finetune",
+    recipe: Annotated[
+        str, typer.Option(metavar="NAME", help="whole-frame, teacher, finetune, combalia or ge.")
+    ] = "whole-frame",
+    teacher: Annotated[Path | None, typer.Option(metavar="RUN", help="Distil this run into the new network.")] = None,
     arch: Annotated[str | None, typer.Option(metavar="TIMM_NAME", help="Any timm classifier.")] = None,
     size: Annotated[int | None, typer.Option(metavar="PX", help="The side of the network's input.")] = None,
     epochs: Annotated[int | None, typer.Option(metavar="N", help="The most epochs to run.")] = None,
+    learning_rate: Annotated[float | None, typer.Option(metavar="RATE", help="At the peak of the schedule.")] = None,
     exclude_class: Annotated[list[str] | None, typer.Option(metavar="CLASS", help="Leave this class out.")] = None,
     loss: Annotated[str | None, typer.Option(metavar="NAME", help="ce, mixup, bootstrap or bsm.")] = None,
     dropout: Annotated[float | None, typer.Option(metavar="RATE", help="Before the last layer.")] = None,
@@ -31,15 +43,18 @@ def train(
 ) -> None:
     """Train a classifier. Options left out come from the recipe. The same command resumes a run.
 
-    Example: edge-uq train ham10000/ --recipe combalia
+    Example: edge-uq train dermoscopy/ --teacher models/teacher
     """
+    from edge_uq.data.datasets import class_key
     from edge_uq.training import pipeline, recipes
+    from edge_uq.training.runs import Run
 
     chosen = recipes.recipe_named(recipe).changed(
         arch=arch,
         size=size,
         epochs=epochs,
-        excluded_classes=sorted({name.lower() for name in exclude_class or ()}),
+        learning_rate=learning_rate,
+        excluded_classes=sorted({class_key(name) for name in exclude_class or ()}),
         loss=loss and loss.lower(),
         dropout=dropout,
         pretrained=pretrained,
@@ -49,7 +64,8 @@ def train(
         label_noise=label_noise,
         train_fraction=train_fraction,
     )
-    out = out or homes.MODELS / (data.stem if data.is_file() else data.resolve().name)
-    run = pipeline.train(data, out, chosen, console.track, options.columns(image_column, label_column, lesion_column))
+    out = out or locations.MODELS / "-".join(one.stem if one.is_file() else one.resolve().name for one in data)
+    columns = options.columns(image_column, label_column, lesion_column)
+    run = pipeline.train(data, out, chosen, console.track, columns, Run.open(teacher) if teacher else None)
     console.log.info("kept epoch %d; next: edge-uq export %s --method both", run.record.kept_epoch, out)
     print(console.printable(str(out)))

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from edge_uq.errors import BackendError, BundleError, EdgeUQError, ImageError, UsageError
-    from edge_uq.live import LiveStream
-    from edge_uq.methods import Method
+    from edge_uq.live.stillness import Answer
+    from edge_uq.live.stream import LiveStream
     from edge_uq.predictor import Predictor
     from edge_uq.result import CalibrationStatus, Reason, Result, Verdict
-    from edge_uq.stillness import Answer
+    from edge_uq.sampling.methods import Method
 
 __all__ = [
     "Answer",
@@ -38,7 +38,7 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         """Imports on first use, so that the command line can take charge of Ctrl-C before the slow imports."""
-        for module in ("errors", "methods", "result", "predictor", "live") if name in __all__ else ():
+        for module in ("errors", "sampling.methods", "result", "predictor", "live.stream") if name in __all__ else ():
             if found := getattr(importlib.import_module(f"{__name__}.{module}"), name, None):
                 return found
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -5,10 +5,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-Square: TypeAlias = NDArray[np.uint8]
-"""The working square: (size, size, 3), sRGB."""
-Squares: TypeAlias = NDArray[np.uint8]
-"""(N, size, size, 3)"""
+Pixels: TypeAlias = NDArray[np.uint8]
+"""One image: (height, width, 3), sRGB."""
+PixelBatch: TypeAlias = NDArray[np.uint8]
+"""Several images: (N, height, width, 3)."""
 
 Floats: TypeAlias = NDArray[np.floating[Any]]
 Integers: TypeAlias = NDArray[np.integer[Any]]

@@ -1,4 +1,4 @@
-"""The errors that edge-uq raises. Each message names the file, the cause and the mend."""
+"""The errors that edge-uq raises. Each message names the file, the cause and what to do."""
 
 from numbers import Integral
 
@@ -46,13 +46,13 @@ class MissingExtraError(EdgeUQError, ImportError):
         super().__init__(f"{module} is not installed; in the edge-uq folder, run: pip install '.[{extra}]'")
 
 
-def check_whole(name: str, value: object, least: int, most: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
-        raise UsageError(f"{name} must be a whole number from {least} to {most}, not {value!r}")
+def check_integer(name: str, value: object, minimum: int, maximum: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not minimum <= int(value) <= maximum:
+        raise UsageError(f"{name} must be a whole number from {minimum} to {maximum}, not {value!r}")
 
 
-def too_many_pixels(most: int) -> ImageError:
-    return ImageError(f"larger than {most // 10**6} megapixels; shrink it")
+def too_many_pixels(maximum: int) -> ImageError:
+    return ImageError(f"larger than {maximum // 10**6} megapixels; shrink it")
 
 
 def first_line(error: BaseException) -> str:

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from edge_uq import dicom
 from edge_uq.errors import UsageError
+from edge_uq.imaging import dicom
 
 log = logging.getLogger(__name__)
 

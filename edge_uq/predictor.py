@@ -1,4 +1,4 @@
-"""The runtime's front door."""
+"""The public class: a bundle on a back end, from images to results."""
 
 import importlib
 import os
@@ -14,25 +14,25 @@ from typing import Literal, NamedTuple, overload
 import numpy as np
 from PIL import Image
 
-from edge_uq import budget, homes, quality
-from edge_uq.arrays import Floats, Square
-from edge_uq.backends.cpu import CpuBackend
-from edge_uq.bundle import Bundle
-from edge_uq.engines import candidates, open_first
-from edge_uq.errors import BackendError, EdgeUQError, ImageError, UsageError, check_whole
-from edge_uq.golden import drawn_picture
-from edge_uq.images import Channels, ImageSource, source_path, working_square
-from edge_uq.methods import DEFAULT_T, Method, check_samples
+from edge_uq.arrays import Floats
+from edge_uq.backends.thread_pool import ThreadPool, ahead
+from edge_uq.bundle import locations
+from edge_uq.bundle.store import Bundle
+from edge_uq.decision import quality
+from edge_uq.decision.verdict import DecisionRule
+from edge_uq.errors import BackendError, EdgeUQError, ImageError, UsageError, check_integer
+from edge_uq.imaging.loading import Channels, ImageSource, InputImage, load_input_image
 from edge_uq.result import Result
-from edge_uq.sampling import Drawn
-from edge_uq.stopping import StoppingRule
-from edge_uq.verdict import Judge
-from edge_uq.workers import Workers, ahead
+from edge_uq.runtime import budget
+from edge_uq.runtime.registry import candidates, open_first
+from edge_uq.runtime.sampler import ImageOutputs
+from edge_uq.runtime.self_test import synthetic_image
+from edge_uq.sampling.methods import DEFAULT_T, Method, check_samples
+from edge_uq.sampling.stopping import StoppingRule
 
 
 class _Picture(NamedTuple):
-    path: str | None
-    square: Square
+    input: InputImage
     quality: Floats
 
 
@@ -66,19 +66,19 @@ class Predictor:
     ) -> None:
         """Without `warm_up` it starts sooner, and single images take longer."""
         if threads is not None:
-            check_whole("threads", threads, 1, 1024)
-        self._workers = Workers(threads)
+            check_integer("threads", threads, 1, 1024)
+        self._pool = ThreadPool(threads)
         # The files are checked while the back end's library loads, and the calibration is read while the graphs open.
-        opening = self._workers.submit(Bundle.open, Path(bundle))
+        opening = self._pool.submit(Bundle.open, Path(bundle))
         backends = candidates(backend)
         self.bundle = opening.result()
         self.name, self.classes = self.bundle.manifest.name, self.bundle.manifest.classes
-        self._workers.submit(lambda: self.bundle.calibrations)
-        self._workers.submit(_load_ahead)
-        self.sampler = open_first(self.bundle, backends, self._workers)
+        self._pool.submit(lambda: self.bundle.calibrations)
+        self._pool.submit(_load_ahead)
+        self.sampler = open_first(self.bundle, backends, self._pool)
         self.backend = self.sampler.backend
         calibration = self.bundle.calibration(self.backend, self.sampler.build)
-        self.judge = Judge(self.name, self.backend, self.classes, *calibration)
+        self.decision_rule = DecisionRule(self.name, self.backend, self.classes, *calibration)
         self._calls, self._closed = 0, False
         self._change = threading.Condition()
         if warm_up:
@@ -95,13 +95,13 @@ class Predictor:
         with self._change:
             self._closed = True
             self._change.wait_for(lambda: not self._calls)
-        self._workers.shutdown()
+        self._pool.shutdown()
         self.sampler.close()
 
     @classmethod
     def reference(cls, backend: str = "auto", threads: int | None = None) -> "Predictor":
-        """The shipped dermoscopy model. Its licence is non-commercial."""
-        return cls(homes.shipped("bundle"), backend, threads)
+        """Return the shipped dermoscopy model. Its licence is non-commercial."""
+        return cls(locations.shipped("bundle"), backend, threads)
 
     def predict(
         self,
@@ -111,7 +111,7 @@ class Predictor:
         seed: int = 0,
         channels: Channels = "rgb",
     ) -> Result:
-        """Judge one image: a path, an image file's bytes, a PIL image, or a uint8 array in `channels` order.
+        """Return the result for one image: a path, a file's bytes, a PIL image, or a uint8 array in `channels` order.
 
         `T` is the number of samples; without it, sampling stops when the answer is settled. `single` and `bsm` always
         take one pass. `method` defaults to the one that the bundle was exported with.
@@ -119,7 +119,7 @@ class Predictor:
         settings = self.settings(T, method, seed)
         decoded: list[_Decoded] = [self._picture(image, channels)]
         with self._in_use():
-            (answer,) = self._judge(decoded, self._draw(decoded, settings), settings)
+            (answer,) = self._decide(decoded, self._draw(decoded, settings), settings)
         if isinstance(answer, EdgeUQError):
             raise answer
         return answer
@@ -158,7 +158,7 @@ class Predictor:
         *,
         return_errors: bool = False,
     ) -> Generator[Result | EdgeUQError, None, None]:
-        """`predict` for each image, in order. Files are decoded ahead, and images share batches.
+        """Yield `predict`'s result for each image, in order. Files are decoded ahead, and images share batches.
 
         An image without an answer raises its error when its turn comes, or with `return_errors` yields it.
         """
@@ -167,22 +167,24 @@ class Predictor:
         return self._stream(iter(images), self.settings(T, method, seed), channels, return_errors)
 
     def samples_within(self, milliseconds: float, method: Method | str | None = None) -> int:
-        """The largest calibrated T at which this machine answers a decoded image within the time, and at least 1."""
+        """Return the largest calibrated T at which this machine answers a decoded image in time, and at least 1."""
         settings = self.settings(1, method)
-        picture = drawn_picture(self.bundle.manifest.size)
-        most = (self.judge.largest_samples(settings.method) or DEFAULT_T) if settings.method.is_sampled else 1
-        return budget.largest_within(milliseconds, most, lambda T: self.predict(picture, T, settings.method))
+        picture = synthetic_image(self.bundle.manifest.input)
+        maximum = (
+            (self.decision_rule.max_calibrated_samples(settings.method) or DEFAULT_T)
+            if settings.method.is_sampled
+            else 1
+        )
+        return budget.largest_within(milliseconds, maximum, lambda T: self.predict(picture, T, settings.method))
 
     def settings(self, T: int | None = None, method: Method | str | None = None, seed: int = 0) -> Settings:
-        """What `predict` would do with these arguments, or a UsageError."""
+        """Return what `predict` would do with these arguments, or raise UsageError."""
         manifest = self.bundle.manifest
-        if method is not None and method not in manifest.methods:
-            raise UsageError(f"{self.name} does not serve method {method}; it serves {', '.join(manifest.methods)}")
-        chosen = Method(method or manifest.methods[0])
-        rule = self.judge.stopping_rule(chosen) if T is None else None
+        chosen = manifest.check_method(method)
+        rule = self.decision_rule.stopping_rule(chosen) if T is None else None
         samples = rule.checkpoints[-1] if rule else DEFAULT_T if T is None else T
         check_samples(samples)
-        check_whole("seed", seed, 0, 2**63 - 1)
+        check_integer("seed", seed, 0, 2**63 - 1)
         return Settings(chosen, int(samples) if chosen.is_sampled else len(manifest.networks), rule, int(seed))
 
     @contextmanager
@@ -200,10 +202,9 @@ class Predictor:
 
     def _warm_up(self) -> None:
         """Pay now for what the first images would: sessions, buffers, and on a GPU the capture of the usual batch."""
-        for engine in self.sampler.engines:
-            if isinstance(engine, CpuBackend):
-                engine.widen()
-        settings, picture = self.settings(), drawn_picture(self.bundle.manifest.size)
+        for backend in self.sampler.backends:
+            backend.warm_up()
+        settings, picture = self.settings(), synthetic_image(self.bundle.manifest.input)
         for _ in range(2):
             self.sampler.draw(picture, [settings.method], settings.rule.checkpoints[0] if settings.rule else 1)
 
@@ -218,8 +219,8 @@ class Predictor:
 
         def answer(group: Sequence[ImageSource | _Decoded]) -> list[Result | EdgeUQError]:
             with self._in_use():
-                decoded = self._workers.share(lambda one: one if isinstance(one, _Decoded) else decode(one), group)
-                return list(self._judge(decoded, self._draw(decoded, settings), settings))
+                decoded = self._pool.share(lambda one: one if isinstance(one, _Decoded) else decode(one), group)
+                return list(self._decide(decoded, self._draw(decoded, settings), settings))
 
         def groups() -> Iterator[Future[list[Result | EdgeUQError]]]:
             first_round = settings.rule.checkpoints[0] if settings.rule else settings.samples
@@ -228,27 +229,29 @@ class Predictor:
             taken = (image if isinstance(image, str | bytes | os.PathLike) else decode(image) for image in images)
             while group := list(islice(taken, together)):
                 with self._in_use():
-                    future = self._workers.submit(answer, group)
+                    future = self._pool.submit(answer, group)
                 yield future
 
-        with closing(ahead(groups(), self._workers.count + 1)) as futures:
+        with closing(ahead(groups(), self._pool.count + 1)) as futures:
             for found in (found for future in futures for found in future.result()):
                 if isinstance(found, EdgeUQError) and not return_errors:
                     raise found
                 yield found
 
     def _picture(self, image: ImageSource, channels: Channels) -> _Picture:
-        square = working_square(image, self.bundle.manifest.size, channels)
-        return _Picture(source_path(image), square, quality.measure(square))
+        loaded = load_input_image(image, self.bundle.manifest.input, channels)
+        return _Picture(loaded, quality.measure(loaded.pixels))
 
-    def _draw(self, images: list[_Decoded], settings: Settings) -> list[Drawn]:
-        if not (readable := [image.square for image in images if isinstance(image, _Picture)]):
+    def _draw(self, images: list[_Decoded], settings: Settings) -> list[ImageOutputs]:
+        if not (readable := [image.input.pixels for image in images if isinstance(image, _Picture)]):
             return []
         if settings.rule:
-            return self.sampler.settle(np.stack(readable), settings.method, settings.rule, settings.seed)
+            return self.sampler.sample_adaptive(np.stack(readable), settings.method, settings.rule, settings.seed)
         return self.sampler.draw_many(np.stack(readable), [settings.method], range(settings.samples), settings.seed)
 
-    def _judge(self, images: list[_Decoded], drawn: list[Drawn], settings: Settings) -> Iterator[Result | EdgeUQError]:
+    def _decide(
+        self, images: list[_Decoded], drawn: list[ImageOutputs], settings: Settings
+    ) -> Iterator[Result | EdgeUQError]:
         method, waiting = settings.method, iter(drawn)
         for image in images:
             if isinstance(image, ImageError):
@@ -258,12 +261,12 @@ class Predictor:
             try:
                 one.check_finite(self.backend)
             except BackendError as error:
-                yield BackendError(f"{image.path or 'image'}: {error}")
+                yield BackendError(f"{image.input.path or 'image'}: {error}")
                 continue
-            result = self.judge.result(
+            result = self.decision_rule.result(
                 method, one.samples[method], one.features, one.statistics, image.quality, bool(settings.rule)
             )
-            yield replace(result, path=image.path)
+            yield replace(result, path=image.input.path)
 
 
 def _load_ahead() -> None:

@@ -6,7 +6,7 @@ from typing import Protocol, TypeVar
 Item = TypeVar("Item")
 
 
-class Track(Protocol):
+class ProgressCallback(Protocol):
     """Yields `items`, showing how far it has come."""
 
     def __call__(self, items: Sequence[Item], description: str) -> Iterable[Item]: ...
@@ -16,8 +16,8 @@ def silent(items: Sequence[Item], description: str) -> Iterable[Item]:
     return items
 
 
-def some(names: Iterable[object], most: int = 5) -> str:
-    """The first few names, for a message."""
+def format_names(names: Iterable[object], limit: int = 5) -> str:
+    """Return the first few names, for a message."""
     listed = [str(name) for name in names]
-    rest = f" and {len(listed) - most} more" if len(listed) > most else ""
-    return ", ".join(listed[:most]) + rest
+    rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
+    return ", ".join(listed[:limit]) + rest

@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass
 
-from edge_uq.methods import Method
-from edge_uq.records import Word
+from edge_uq.sampling.methods import Method
+from edge_uq.schema import StrEnum
 
 
-class Verdict(Word):
+class Verdict(StrEnum):
     ACCEPT = "accept"
     REFER = "refer"
     RETAKE = "retake"
 
 
-class Reason(Word):
+class Reason(StrEnum):
     """Why an answer was not accepted."""
 
     TOO_DARK = "too-dark"
@@ -30,7 +30,7 @@ class Reason(Word):
     REFERRED_BEFORE = "referred-before"
 
 
-class CalibrationStatus(Word):
+class CalibrationStatus(StrEnum):
     MEASURED = "measured"
     INHERITED = "inherited"
     OTHER_T = "other-T"

@@ -20,7 +20,7 @@ def sha256(path: Path) -> str:
 
 
 @contextmanager
-def staged_file(target: Path) -> Iterator[Path]:
+def atomic_file(target: Path) -> Iterator[Path]:
     """Yields a path beside `target`, and renames it into place if the block finishes."""
     target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -37,12 +37,12 @@ def write_text(target: Path, text: str) -> None:
     if target.exists() and not target.is_file():  # A pipe or device must be written to, not replaced.
         target.write_text(text, encoding="utf-8")
         return
-    with staged_file(target) as draft:
+    with atomic_file(target) as draft:
         draft.write_text(text, encoding="utf-8")
 
 
 @contextmanager
-def staged_folder(target: Path) -> Iterator[Path]:
+def atomic_folder(target: Path) -> Iterator[Path]:
     """Yields an empty folder beside `target`, and swaps it into place if the block finishes."""
     target = target.resolve()
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from edge_uq.arrays import Floats, Integers, Square
-from edge_uq.records import Record
+from edge_uq.arrays import Floats, Integers, Pixels
+from edge_uq.schema import FrozenModel
 
 DIMENSIONS = 13
 """How many uniform numbers decide one view."""
@@ -22,15 +22,17 @@ _SAME_COLOURS = np.eye(3, 4, dtype=np.float32)
 _PLAIN = np.array([0.5, 0, 0, 0.5, 0.5, 0.5, 0.5, 0.5, 0.5, 0.5, 0.5, 0, 0])
 
 
-class ViewRanges(Record):
+class ViewRanges(FrozenModel):
     """The ranges that views are drawn from. The defaults change nothing."""
 
     scale: tuple[float, float] = (1, 1)
-    """The crop's share of the square's area."""
+    """The crop's share of the image's area."""
     ratio: float = Field(default=1, ge=1)
     """The crop's longest side over its shortest, at most."""
     rotation: float = 0
     """Degrees, either way."""
+    quarter_turns: bool = False
+    """Also turn by any multiple of 90 degrees, which leaves no corner of the image out."""
     shift: float = 0
     """Movement beyond the room that the crop leaves, as a share of the side."""
     flip_horizontal: bool = False
@@ -47,7 +49,7 @@ class ViewRanges(Record):
 @dataclass(frozen=True)
 class Views:
     affine: Floats
-    """(V, 2, 3): from a point of the view to a point of the square, both spanning -1 to 1."""
+    """(V, 2, 3): from a point of the view to a point of the image, both spanning -1 to 1."""
     colour: Floats
     """(V, 3, 4): from (R, G, B, 1) to (R, G, B), in levels of 0 to 255."""
 
@@ -62,25 +64,25 @@ def plain_view(ranges: ViewRanges) -> Views:
     return make_views(ranges, _PLAIN[None])
 
 
-def sobol_views(ranges: ViewRanges, points: Integers, indices: Integers, seed: int) -> Views:
-    """The views numbered `indices`. View 0 is the plain one; the rest follow the bundle's Sobol `points`.
+def sobol_views(ranges: ViewRanges, points: Integers, indices: Integers, seed: int, aspect: float = 1) -> Views:
+    """Return the views numbered `indices`. View 0 is the plain one; the rest follow the bundle's Sobol `points`.
 
     `points` is (N, 13) uint16. The seed shifts them digitally, which keeps their even spread.
     """
     shift = np.random.PCG64([seed, 0]).random_raw(DIMENSIONS).astype(np.uint16)
     uniform = ((points[indices] ^ shift) + 0.5) / 2**16
     uniform[indices == 0] = _PLAIN
-    return make_views(ranges, uniform)
+    return make_views(ranges, uniform, aspect)
 
 
-def make_views(ranges: ViewRanges, uniform: Floats) -> Views:
-    """Turn (V, 13) numbers between 0 and 1 into V views."""
+def make_views(ranges: ViewRanges, uniform: Floats, aspect: float = 1) -> Views:
+    """Turn (V, 13) numbers between 0 and 1 into V views of an image whose width over its height is `aspect`."""
     geometry = np.where(uniform[:, 11:12] < ranges.probability, uniform[:, :7], _PLAIN[:7])
     colours = np.where(uniform[:, 12:13] < ranges.probability, uniform[:, 7:11], _PLAIN[7:11])
-    return Views(_affine(ranges, 2 * geometry - 1), _colour(ranges, 2 * colours - 1))
+    return Views(_affine(ranges, 2 * geometry - 1, aspect), _colour(ranges, 2 * colours - 1))
 
 
-def _affine(ranges: ViewRanges, signed: Floats) -> Floats:
+def _affine(ranges: ViewRanges, signed: Floats, aspect: float) -> Floats:
     turn, flip_x, flip_y, zoom, move_x, move_y, stretch = signed.T
     area = np.interp(zoom, (-1, 1), ranges.scale)
     width, height = np.sqrt(area * ranges.ratio**stretch), np.sqrt(area / ranges.ratio**stretch)
@@ -88,9 +90,11 @@ def _affine(ranges: ViewRanges, signed: Floats) -> Floats:
     centre_y = move_y * (np.maximum(1 - height, 0) + 2 * ranges.shift)
     width = np.where(ranges.flip_horizontal & (flip_x > 0), -width, width)
     height = np.where(ranges.flip_vertical & (flip_y > 0), -height, height)
-    angle = np.radians(turn * ranges.rotation)
+    quarters = np.rint(2 * turn) * ranges.quarter_turns
+    turn = 2 * (2 * turn - quarters) if ranges.quarter_turns else turn
+    angle = np.radians(turn * ranges.rotation + 90 * quarters)
     cos, sin = np.cos(angle), np.sin(angle)
-    entries = [cos * width, -sin * height, centre_x, sin * width, cos * height, centre_y]
+    entries = [cos * width, -sin * height / aspect, centre_x, sin * width * aspect, cos * height, centre_y]
     return np.stack(entries, axis=1).reshape(-1, 2, 3).astype(np.float32)
 
 
@@ -109,27 +113,27 @@ def _colour(ranges: ViewRanges, signed: Floats) -> Floats:
     return matrix
 
 
-def paintable(square: Square) -> Floats:
-    """A square for `render` to draw many views of: OpenCV mirrors four channels twice as fast as three."""
-    return cv2.cvtColor(square, cv2.COLOR_RGB2RGBA).astype(np.float32)
+def as_rgba(image: Pixels) -> Floats:
+    """Return (height, width, 4), for `render` to draw many views of: OpenCV mirrors four channels twice as fast."""
+    return cv2.cvtColor(image, cv2.COLOR_RGB2RGBA).astype(np.float32)
 
 
-def render(square: NDArray[Any], views: Views) -> Floats:
-    """Draw the views with OpenCV: (V, size, size, 3) float32, 0 to 255. Beyond its edge the square is mirrored."""
-    size = len(square)
-    source = square.astype(np.float32, copy=False)
-    middle = (size - 1) / 2
-    in_pixels = views.affine.astype(np.float64)
-    in_pixels[:, :, 2] = in_pixels[:, :, 2] * size / 2 + middle * (1 - in_pixels[:, :, :2].sum(axis=2))
-    inside = np.abs(views.affine).sum(axis=2).max(axis=1) <= 1 - 2 / size
-    drawn = np.empty((len(views), size, size, 3), np.float32)
+def render(image: NDArray[Any], views: Views) -> Floats:
+    """Draw the views with OpenCV: (V, height, width, 3) float32, 0 to 255. Beyond its edge the image is mirrored."""
+    height, width = image.shape[:2]
+    source = image.astype(np.float32, copy=False)
+    half = np.array([width, height]) / 2
+    in_pixels = views.affine * (half[:, None] / [*half, 1])
+    in_pixels[:, :, 2] += half - 0.5 - in_pixels[:, :, :2] @ (half - 0.5)
+    inside = (np.abs(views.affine).sum(axis=2) <= 1 - 1 / half).all(axis=1)
+    drawn = np.empty((len(views), height, width, 3), np.float32)
     for out, affine, colour, within in zip(drawn, in_pixels, views.colour, inside, strict=True):
         # Mirroring doubles the time, even for a view that never reaches the edge.
         how = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, cv2.BORDER_CONSTANT if within else cv2.BORDER_REFLECT
         if source.shape[2] == 3:
-            cv2.warpAffine(source, affine, (size, size), out, *how)
+            cv2.warpAffine(source, affine, (width, height), out, *how)
         else:
-            cv2.cvtColor(cv2.warpAffine(source, affine, (size, size), None, *how), cv2.COLOR_RGBA2RGB, out)
+            cv2.cvtColor(cv2.warpAffine(source, affine, (width, height), None, *how), cv2.COLOR_RGBA2RGB, out)
         if cv2.norm(colour, _SAME_COLOURS) > 1e-9:
             cv2.transform(out, colour, out).clip(0, 255, out)
     return drawn

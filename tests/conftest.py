@@ -10,11 +10,13 @@ from drawn import write_set
 from hypothesis import settings
 
 from edge_uq import Method, Predictor
-from edge_uq.backends import tensorrt_plans
 from edge_uq.backends.protocol import Capacity
-from edge_uq.calibration import agreement
+from edge_uq.backends.tensorrt import builder
+from edge_uq.bundle.manifest import Precision
 from edge_uq.cli.main import main
-from edge_uq.export.pipeline import export_runs
+from edge_uq.export.bundling.options import ExportOptions
+from edge_uq.export.precision import agreement
+from edge_uq.export.runs import export_runs
 from edge_uq.training.pipeline import train
 from edge_uq.training.recipes import FINETUNE
 
@@ -52,7 +54,7 @@ def run(data, tiny_recipe, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def bundle(run, tmp_path_factory):
-    return export_runs([run], tmp_path_factory.mktemp("bundles") / "tiny-both", Method.BOTH, T=8)
+    return export_runs([run], ExportOptions(tmp_path_factory.mktemp("bundles") / "tiny-both", Method.BOTH, T=8))
 
 
 @pytest.fixture(scope="session")
@@ -62,9 +64,12 @@ def bundle_in(run, bundle, tmp_path_factory):
     @functools.cache
     def exported(precision):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(agreement, "fewest_images", lambda precision: 70)
-            patch.setattr(agreement, "MOST_OOD_CHANGES", 0.1)
-            return export_runs([run], tmp_path_factory.mktemp("bundles") / precision, T=8, precision=precision)
+            patch.setattr(agreement, "min_images", lambda precision: 70)
+            patch.setattr(agreement, "MAX_OOD_CHANGES", 0.1)
+            return export_runs(
+                [run],
+                ExportOptions(tmp_path_factory.mktemp("bundles") / precision, T=8, precision=Precision(precision)),
+            )
 
     return lambda precision: bundle if precision == "fp32" else exported(precision)
 
@@ -91,7 +96,7 @@ def fake_gpu(monkeypatch, tmp_path):
 @pytest.fixture
 def build_plan():
     trt = pytest.importorskip("tensorrt_rtx")
-    return lambda graph: tensorrt_plans.build_plan(trt, graph, Capacity(images=8, views=128, rows=129))
+    return lambda graph: builder.build_plan(trt, graph, Capacity(images=8, views=128, rows=129))
 
 
 @pytest.fixture

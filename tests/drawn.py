@@ -4,6 +4,9 @@ import cv2
 import numpy as np
 from PIL import Image
 
+from edge_uq.imaging.input_spec import InputSpec
+from edge_uq.imaging.loading import load_input_image
+
 COLOURS = {"bkl": (190, 150, 60), "mel": (45, 35, 70), "nv": (160, 60, 50)}
 
 
@@ -24,3 +27,11 @@ def write_set(folder, counts, first_seed=0, **options):
         for seed in range(first_seed, first_seed + count):
             Image.fromarray(blob(label, seed, **options)).save(folder / label / f"{label}_{seed}.png")
     return folder
+
+
+def input_spec(size):
+    return InputSpec(height=size, width=size)
+
+
+def centre_square(source, size, channels="rgb"):
+    return load_input_image(source, input_spec(size), channels).pixels

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 
-from edge_uq.backends.sessions import CPU, open_session
+from edge_uq.backends.onnx_runtime import CPU, open_session
 
 __version__ = "11.4.0"
 

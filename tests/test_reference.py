@@ -6,16 +6,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from drawn import centre_square
 from PIL import Image
 
-from edge_uq import Method, homes
+from edge_uq import Method
 from edge_uq.backends.cuda import BoundSession
-from edge_uq.backends.one_batch import OneBatchBackend
+from edge_uq.backends.gpu_batch import GpuBatchBackend
+from edge_uq.backends.onnx_runtime import CPU, open_session
 from edge_uq.backends.protocol import Capacity
-from edge_uq.backends.sessions import CPU, open_session
+from edge_uq.bundle import locations
 from edge_uq.folders import find_images
-from edge_uq.images import working_square
-from edge_uq.sampling import Sampler
+from edge_uq.runtime.sampler import Sampler
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "images"
 
@@ -27,12 +28,12 @@ def flagged(reference, images):
 @pytest.mark.parametrize(("method", "samples"), [("both", 100), ("bsm", 1)])
 def test_export_and_infer_work_as_typed(cli, tmp_path, monkeypatch, method, samples):
     monkeypatch.chdir(tmp_path)
-    shipped = {path: path.stat().st_mtime for path in homes.shipped("").glob("*/*.safetensors")}
+    shipped = {path: path.stat().st_mtime for path in locations.shipped("").glob("*/*.safetensors")}
     assert cli("export", "--method", method).status == 0
     finished = cli("infer", EXAMPLES, "--T", 100, "--format", "jsonl")
     results = [json.loads(line) for line in finished.out.splitlines()]
     assert [(r["method"], r["samples"], r["calibration"]) for r in results] == [(method, samples, "inherited")] * 4
-    assert [path.name for path in homes.MODELS.iterdir()] == [results[0]["model"]]
+    assert [path.name for path in locations.MODELS.iterdir()] == [results[0]["model"]]
     assert shipped == {path: path.stat().st_mtime for path in shipped}
 
 
@@ -48,8 +49,8 @@ def test_blank_and_glaring_frames_are_finite_and_not_accepted(reference, level):
 
 
 def test_the_gpu_graph_agrees_with_the_opencv_path(reference):
-    bundle, square = reference.bundle, working_square(next(find_images(EXAMPLES)), 224)
-    graph = OneBatchBackend(BoundSession(open_session(bundle.folder / "sampler-0.onnx", CPU), "cpu"), Capacity(1, 8, 9))
+    bundle, square = reference.bundle, centre_square(next(find_images(EXAMPLES)), 224)
+    graph = GpuBatchBackend(BoundSession(open_session(bundle.folder / "sampler-0.onnx", CPU), "cpu"), Capacity(1, 8, 9))
     found, expected = (s.draw(square, [Method.BOTH], 8) for s in (Sampler(bundle, "graph", [graph]), reference.sampler))
     # Logarithms, because the probabilities are saturated.
     found, expected = np.log(found.samples[Method.BOTH]), np.log(expected.samples[Method.BOTH])
@@ -75,6 +76,6 @@ def test_familiar_images_stay_so_when_resized_and_recompressed(reference, real_d
             image.resize((side, side)).save(file, "JPEG", quality=quality)
         return file.getvalue()
 
-    names = list(json.loads((homes.shipped("run") / "run.json").read_text())["split"]["stopping"])[:100]
+    names = list(json.loads((locations.shipped("run") / "run.json").read_text())["split"]["stopping"])[:100]
     for side, quality in [(224, 70), (180, 85), (500, 75)]:
         assert flagged(reference, [resaved(name, side, quality) for name in names]).mean() <= 0.1

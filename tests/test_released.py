@@ -3,15 +3,18 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from drawn import blob, write_set
 
 from edge_uq import Predictor
-from edge_uq.calibration.site import calibrate
-from edge_uq.export.pipeline import export_runs
+from edge_uq.calibration.fitting.recalibrate import calibrate
+from edge_uq.export.bundling.options import ExportOptions
+from edge_uq.export.runs import export_runs
 from edge_uq.training.runs import Run
 
 FORMAT_1 = Path(__file__).parent / "released" / "format-1"
+FORMAT_2 = FORMAT_1.with_name("format-2")
 IMAGES = [blob("mel", 1001), blob("nv", 900) // 2 + blob("mel", 900) // 2]
 
 
@@ -20,7 +23,7 @@ def assert_released_answers(predictor):
     for method in ("both", "dropout", "tta", "single"):
         expected = [answer for answer in answers if answer["method"] == method]
         for result, answer in zip(predictor.predict_many(IMAGES, 4, method), expected, strict=True):
-            assert {name: getattr(result, name) for name in answer} == pytest.approx(answer, abs=1e-3)
+            assert {name: getattr(result, name) for name in answer} == pytest.approx(answer, abs=1e-4)
 
 
 def test_a_format_1_bundle_gives_its_answers_and_keeps_its_default_of_100(cli):
@@ -38,8 +41,25 @@ def test_its_graph_for_one_image_still_runs_on_a_gpu(fake_gpu, build_plan):
 def test_calibrating_it_brings_adaptive_sampling(tmp_path):
     data = write_set(tmp_path / "data", {"bkl": 20, "mel": 20, "nv": 20}, first_seed=2000)
     upgraded = calibrate(data, FORMAT_1 / "bundle", tmp_path / "new", T=8)
-    assert (upgraded.manifest.format_version, Predictor(upgraded.folder).predict(IMAGES[0]).samples) == (2, 4)
+    assert (upgraded.manifest.format_version, Predictor(upgraded.folder).predict(IMAGES[0]).samples) == (3, 4)
 
 
 def test_a_format_1_run_exports_with_its_calibration(tmp_path):
-    assert_released_answers(Predictor(export_runs([Run.open(FORMAT_1 / "run")], tmp_path / "out").folder, "cpu"))
+    assert_released_answers(
+        Predictor(export_runs([Run.open(FORMAT_1 / "run")], ExportOptions(tmp_path / "out")).folder, "cpu")
+    )
+
+
+@pytest.mark.parametrize("source", ["bundle", "run"])
+def test_format_2_gives_every_field_of_its_answers(source, tmp_path):
+    folder = FORMAT_2 / "bundle"
+    if source == "run":
+        folder = export_runs([Run.open(FORMAT_2 / "run")], ExportOptions(tmp_path / "out")).folder
+    oblong = np.pad(blob("nv", 1001), ((0, 0), (9, 8), (0, 0)), "edge")
+    images = [*IMAGES, oblong, np.pad(blob("bkl", 1001), ((6, 6), (6, 6), (0, 0)))]
+    predictor = Predictor(folder, "cpu")
+    assert predictor.bundle.manifest.format_version == (2 if source == "bundle" else 3)
+    for answer in json.loads((FORMAT_2 / "answers.json").read_text()):
+        result = predictor.predict(images[answer.pop("image")], answer.pop("T"), answer["method"])
+        for name, value in answer.items():
+            assert getattr(result, name) == pytest.approx(value, rel=1e-4, abs=1e-4), name

@@ -1,4 +1,4 @@
-"""Images held as working squares, and the batches drawn from them."""
+"""A set of input images, and the batches that are drawn from it."""
 
 import tempfile
 from collections.abc import Sequence
@@ -6,46 +6,62 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from edge_uq.arrays import Integers
-from edge_uq.datasets import Example
-from edge_uq.images import working_square
-from edge_uq.progress import Track
+from edge_uq.arrays import Integers, PixelBatch
+from edge_uq.data.datasets import Example
+from edge_uq.imaging.artefacts import IN_TRAINING, with_artefacts
+from edge_uq.imaging.input_spec import InputSpec
+from edge_uq.imaging.loading import load_input_image
+from edge_uq.progress import ProgressCallback
 from edge_uq.views import Views, render
 
 
 @dataclass(frozen=True)
-class Squares:
-    pixels: NDArray[np.uint8]
-    """(N, size, size, 3)"""
+class ImageSet:
+    pixels: PixelBatch
     labels: Integers
 
     @classmethod
-    def load(cls, examples: Sequence[Example], labels: Integers, size: int, track: Track) -> "Squares":
+    def load(
+        cls, examples: Sequence[Example], labels: Integers, spec: InputSpec, track: ProgressCallback
+    ) -> "ImageSet":
         # Backed by a nameless file, so that a large set need not fit in memory and a kill leaves nothing behind.
         with tempfile.TemporaryFile() as file:
-            for example in track(examples, "Shrinking images"):
-                file.write(working_square(example.path, size).tobytes())
+            for example in track(examples, "Resizing images"):
+                file.write(load_input_image(example.path, spec).pixels.tobytes())
             file.flush()
-            return cls(np.memmap(file, np.uint8, "r", shape=(len(examples), size, size, 3)), labels)
+            return cls(np.memmap(file, np.uint8, "r", shape=(len(examples), *spec.shape)), labels)
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def draw(self, chosen: Integers, views: Views) -> torch.Tensor:
-        """One view of each chosen image: its own, or the same for all if there is only one."""
-        drawn = [render(self.pixels[image], views[np.array([row % len(views)])]) for row, image in enumerate(chosen)]
+    def draw(self, chosen: Integers, views: Views, artefacts: np.random.Generator | None = None) -> torch.Tensor:
+        """Return (N, height, width, 3): each chosen image's own view, or the same view of all if there is only one.
+
+        With a generator for `artefacts`, random ones are drawn onto each image first.
+        """
+        images = [np.asarray(self.pixels[image]) for image in chosen]
+        if artefacts:
+            images = [with_artefacts(image, IN_TRAINING, artefacts) for image in images]
+        drawn = [render(image, views[np.array([row % len(views)])]) for row, image in enumerate(images)]
         return torch.from_numpy(np.concatenate(drawn))
 
 
-def epoch_batches(labels: Integers, batch_size: int, balanced: bool, rng: np.random.Generator) -> list[Integers]:
-    """As many draws as there are images, in batches of nearly equal size."""
-    if balanced:
-        present = rng.permutation(np.unique(labels))
-        each = -(-len(labels) // len(present))
-        # Cycling through a shuffled class shows its images equally often, which drawing with replacement does not.
-        order = np.concatenate([np.resize(rng.permutation(np.flatnonzero(labels == c)), each) for c in present])
-    else:
+def epoch_batches(
+    labels: Integers, batch_size: int, class_power: float | None, rng: np.random.Generator
+) -> list[Integers]:
+    """Return as many draws as there are images, in batches of nearly equal size.
+
+    A class is drawn in proportion to its size to the `class_power`. Without one, every image is drawn once.
+    """
+    if class_power is None:
         order = np.arange(len(labels))
+    else:
+        present = rng.permutation(np.unique(labels))
+        weights = np.bincount(labels)[present] ** float(class_power)
+        draws = np.ceil(len(labels) * weights / weights.sum()).astype(int)
+        # Cycling through a shuffled class shows its images equally often, which drawing with replacement does not.
+        order = np.concatenate(
+            [np.resize(rng.permutation(np.flatnonzero(labels == c)), n) for c, n in zip(present, draws, strict=True)]
+        )
     return np.array_split(rng.permutation(order)[: len(labels)], max(1, len(labels) // batch_size))

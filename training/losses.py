@@ -5,13 +5,13 @@ from torch import Tensor
 from torch.nn import functional
 
 
-def bootstrap_targets(labels: Tensor, predicted: Tensor, doubt: Tensor, classes: int) -> Tensor:
+def bootstrap_targets(labels: Tensor, predicted: Tensor, noise_weight: Tensor, classes: int) -> Tensor:
     """(1 - w) y + w z, as (N, classes). Ge et al., eq. 2.
 
     `labels` (y) and `predicted` (z, for the unmixed images) are class numbers; `doubt` (w) is (N,).
     """
-    given, own = (functional.one_hot(numbers, classes).to(doubt.dtype) for numbers in (labels, predicted))
-    return torch.lerp(given, own, doubt[:, None])
+    given, own = (functional.one_hot(numbers, classes).to(noise_weight.dtype) for numbers in (labels, predicted))
+    return torch.lerp(given, own, noise_weight[:, None])
 
 
 def mix(batch: Tensor, partners: Tensor, share: float) -> Tensor:

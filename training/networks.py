@@ -1,13 +1,14 @@
 """timm classifiers, wrapped to take views as they are drawn."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import timm
 import torch
 from torch import Tensor, nn
 
 from edge_uq.errors import TrainingError, UsageError
+from edge_uq.imaging.input_spec import Normalisation
 from edge_uq.training.recipes import Recipe
 
 
@@ -18,7 +19,7 @@ class Stage(NamedTuple):
 
 
 class Classifier(nn.Module):
-    """(N, size, size, 3) views in levels of 0 to 255, to (N, classes) logits."""
+    """(N, height, width, 3) views in levels of 0 to 255, to (N, classes) logits."""
 
     mean: Tensor
     std: Tensor
@@ -33,6 +34,19 @@ class Classifier(nn.Module):
     def forward(self, views: Tensor) -> Tensor:
         # Planes first: ONNX Runtime broadcasts over a last axis of 3 twenty times slower.
         return self.body((views.permute(0, 3, 1, 2) - self.mean.view(3, 1, 1)) / self.std.view(3, 1, 1))
+
+    def with_features(self, views: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the logits (N, classes), and the pooled features (N, D) that the last layer was given."""
+        given: list[Tensor] = []
+        head = self.body.get_classifier()  # type: ignore[operator]
+        head = head[0] if isinstance(head, tuple) else head
+        with head.register_forward_pre_hook(lambda _, inputs: given.append(inputs[0])):
+            return self(views), given[0].flatten(1)
+
+    @property
+    def normalisation(self) -> Normalisation:
+        mean, std = ([round(level / 255, 6) for level in values.tolist()] for values in (self.mean, self.std))
+        return Normalisation.model_validate({"mean": mean, "std": std})
 
     def train(self, mode: bool = True) -> "Classifier":
         super().train(mode)
@@ -64,13 +78,20 @@ class Classifier(nn.Module):
         return getattr(head, "bias", None)
 
 
+def timm_model(
+    arch: str, outputs: int, size: int | tuple[int, int] | None, dropout: float | None, pretrained: bool = False
+) -> nn.Module:
+    """Return timm's classifier. One whose input size is built in, such as a transformer, is built for `size`."""
+    defaults = timm.get_pretrained_cfg(arch.partition(".")[0])
+    sized: dict[str, Any] = {"img_size": size} if defaults and defaults.fixed_input_size else {}
+    return timm.create_model(arch, pretrained, num_classes=outputs, drop_rate=dropout, **sized)
+
+
 def build(recipe: Recipe, classes: int, *, pretrained: bool) -> Classifier:
     if not timm.is_model(recipe.arch):
         raise UsageError(f"timm has no model called {recipe.arch}; `timm.list_models()` names them all")
-    defaults = timm.get_pretrained_cfg(recipe.arch.partition(".")[0])
-    sized = {"img_size": recipe.size} if defaults and defaults.fixed_input_size else {}
     try:
-        body = timm.create_model(recipe.arch, pretrained, num_classes=classes, drop_rate=recipe.dropout, **sized)  # type: ignore[arg-type]
+        body = timm_model(recipe.arch, classes, recipe.size, recipe.dropout, pretrained)
     except Exception as error:  # The hub's client has error types of its own.
         mend = "; check the connection to huggingface.co, or train with --no-pretrained" if pretrained else ""
         raise TrainingError(f"{recipe.arch} cannot be built: {str(error).splitlines()[0]}{mend}") from error

@@ -6,49 +6,68 @@ from typing import Final, Literal
 
 import safetensors.torch
 import torch
+from pydantic import field_validator
 
+from edge_uq.data.label_files import USUAL_COLUMNS, Columns
+from edge_uq.data.splits import Split, SplitFingerprints
 from edge_uq.errors import BundleError, UsageError
-from edge_uq.label_files import USUAL_COLUMNS, Columns
-from edge_uq.parts import Part, Seen
-from edge_uq.records import Record, read_versioned
-from edge_uq.storage import sha256, staged_file, write_text
+from edge_uq.schema import FrozenModel, read_versioned
+from edge_uq.storage import atomic_file, sha256, write_text
 from edge_uq.training.networks import Classifier, build
 from edge_uq.training.recipes import Recipe
 
-RUN_VERSION: Final = 2
+RUN_VERSION: Final = 3
 RUN_FILE = "run.json"
 WEIGHTS_FILE = "weights.safetensors"
 CHECKPOINT_FILE = "checkpoint.pt"
 DOUBTS_FILE = "doubted-labels.csv"
 
 
-class Epoch(Record):
+class Epoch(FrozenModel):
     loss: float
     stopping_loss: float
     stopping_score: float
     doubted: int = 0
 
 
-class RunRecord(Record):
-    format_version: Literal[1, 2]
+class Teacher(FrozenModel):
+    arch: str
+    weights_sha256: str
+    other_images: tuple[str, ...]
+    """The hex fingerprints of images that the teacher learnt from and the student's data does not hold."""
+
+
+class RunRecord(FrozenModel):
+    format_version: Literal[1, 2, 3]
     name: str
     recipe: Recipe
     classes: tuple[str, ...]
-    data: str | None
-    """Where the images were; None in a run that is passed on without them."""
+    data: tuple[str, ...]
+    """Where the images were; empty in a run that is passed on without them."""
     columns: Columns = USUAL_COLUMNS
     data_sha256: str
     """Of the images' names, fingerprints and labels."""
+    teacher: Teacher | None = None
     history: tuple[Epoch, ...] = ()
     kept_epoch: int = 0
+    class_offsets: tuple[float, ...] = ()
+    """What rebalancing added to the last layer's bias. A student learns from its teacher without them."""
     weights_sha256: str | None = None
     """None until training has finished."""
-    split: dict[Part, dict[str, str]]
-    """For each part, its images' names and hex fingerprints."""
+    split: dict[Split, dict[str, str]]
+    """For each split, its images' names and hex fingerprints."""
+
+    @field_validator("data", mode="before")
+    @classmethod
+    def _from_one_path(cls, data: object) -> object:
+        """Formats 1 and 2 hold one path, or null."""
+        return (data,) if isinstance(data, str) else data or ()
 
     @property
-    def seen(self) -> Seen:
-        return {part: list(images.values()) for part, images in self.split.items()}
+    def seen(self) -> SplitFingerprints:
+        seen = {split: list(images.values()) for split, images in self.split.items()}
+        seen[Split.TRAIN] += self.teacher.other_images if self.teacher else ()
+        return seen
 
     def write(self, folder: Path) -> None:
         write_text(folder / RUN_FILE, self.model_dump_json(indent=1) + "\n")
@@ -86,6 +105,6 @@ def write_weights(network: Classifier, folder: Path) -> str:
         name: (value.to(torch.float16) if value.is_floating_point() and value.ndim > 1 else value).cpu().contiguous()
         for name, value in network.state_dict().items()
     }
-    with staged_file(folder / WEIGHTS_FILE) as draft:
+    with atomic_file(folder / WEIGHTS_FILE) as draft:
         draft.write_bytes(safetensors.torch.save({name: value.clone() for name, value in tensors.items()}))
     return sha256(folder / WEIGHTS_FILE)

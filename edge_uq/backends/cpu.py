@@ -7,48 +7,48 @@ from typing import Any
 
 import numpy as np
 
-from edge_uq.arrays import Floats, Squares
+from edge_uq.arrays import Floats, PixelBatch
+from edge_uq.backends.onnx_runtime import CPU, open_session
 from edge_uq.backends.protocol import OUTPUTS, Batch, Capacity, Outputs
-from edge_uq.backends.sessions import CPU, open_session
-from edge_uq.manifest import Network
-from edge_uq.views import paintable, render
-from edge_uq.workers import Workers
+from edge_uq.backends.thread_pool import ThreadPool
+from edge_uq.bundle.manifest import Network
+from edge_uq.views import as_rgba, render
 
-_MOST_VIEWS = 64
-_MOST_ROW_VALUES = 4 * 2**20
+_MAX_VIEWS = 64
+_MAX_ROW_VALUES = 4 * 2**20
 # A pass empties the caches, so all other work is cheaper when done for several images or views in a row.
-_MOST_IMAGES, _MOST_IN_A_ROW = 32, 4
+_MAX_IMAGES, _MAX_IN_A_ROW = 32, 4
 
 
 class CpuBackend:
-    def __init__(self, folder: Path, network: Network, workers: Workers) -> None:
-        rows = max(1, _MOST_ROW_VALUES // network.row_size)
-        self.capacity = Capacity(_MOST_IMAGES, _MOST_VIEWS, rows)
-        self._graph, self._workers = folder / network.backbone, workers
+    def __init__(self, folder: Path, network: Network, pool: ThreadPool) -> None:
+        rows = max(1, _MAX_ROW_VALUES // network.row_size)
+        self.capacity = Capacity(_MAX_IMAGES, _MAX_VIEWS, rows)
+        self._graph, self._pool = folder / network.backbone, pool
         self._narrow = open_session(self._graph, CPU)
         self._head = open_session(folder / network.head, CPU)
         self._shared = [output.name for output in self._narrow.get_outputs()]
         self._wide: Any = None
         self._wide_turn = threading.Lock()
 
-    def widen(self) -> None:
+    def warm_up(self) -> None:
         """Open a second session, which spreads a lone view over all cores. That pays from about twenty images on."""
-        if self._workers.count > 1 and self._wide is None:
-            self._wide = open_session(self._graph, CPU, self._workers.count)
+        if self._pool.count > 1 and self._wide is None:
+            self._wide = open_session(self._graph, CPU, self._pool.count)
 
-    def run(self, squares: Squares, batch: Batch) -> Outputs:
+    def run(self, images: PixelBatch, batch: Batch) -> Outputs:
         views = len(batch.views)
-        jobs = list(product([paintable(square) for square in squares] if views > 1 else squares, range(views)))
-        if self._wide and len(jobs) == 1 and not self._workers.is_current():
+        jobs = list(product([as_rgba(pixels) for pixels in images] if views > 1 else images, range(views)))
+        if self._wide and len(jobs) == 1 and not self._pool.is_current():
             with self._wide_turn:
                 parts = self._passes(self._wide, jobs, batch)
         else:
-            in_a_row = max(1, min(_MOST_IN_A_ROW, len(jobs) // (4 * self._workers.count)))
+            in_a_row = max(1, min(_MAX_IN_A_ROW, len(jobs) // (4 * self._pool.count)))
             runs = [jobs[start : start + in_a_row] for start in range(0, len(jobs), in_a_row)]
-            parts = list(chain(*self._workers.share(lambda run: self._passes(self._narrow, run, batch), runs)))
+            parts = list(chain(*self._pool.share(lambda run: self._passes(self._narrow, run, batch), runs)))
         probabilities, features, statistics = zip(*parts, strict=True)
         return Outputs(
-            np.concatenate(probabilities).reshape(len(squares), len(batch.view_of), -1),
+            np.concatenate(probabilities).reshape(len(images), len(batch.view_of), -1),
             np.stack(features[::views]),
             np.stack(statistics[::views]),
         )

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from edge_uq.arrays import Tensors
-from edge_uq.backends.one_batch import OneBatchBackend
+from edge_uq.backends.gpu_batch import GpuBatchBackend
+from edge_uq.backends.onnx_runtime import CUDA, open_session, runtime
 from edge_uq.backends.protocol import OUTPUTS, Capacity
-from edge_uq.backends.sessions import CUDA, open_session, runtime
+from edge_uq.bundle.manifest import Network
 from edge_uq.errors import BackendError, DeviceMemoryError
-from edge_uq.manifest import Network
 
 log = logging.getLogger(__name__)
 
-_MOST_VIEWS = 128
-_MOST_BINDINGS = 16
+_MAX_VIEWS = 128
+_MAX_BINDINGS = 16
 
 
 class BoundSession:
@@ -42,7 +42,7 @@ class BoundSession:
             no_memory = any(words in str(error).lower() for words in ("failed to allocate", "out of memory"))
             raise (DeviceMemoryError if no_memory else BackendError)(f"ONNX Runtime failed: {error}") from error
         self._bindings[shapes] = binding, buffers
-        if len(self._bindings) > _MOST_BINDINGS:
+        if len(self._bindings) > _MAX_BINDINGS:
             del self._bindings[next(iter(self._bindings))]
         return outputs
 
@@ -60,7 +60,7 @@ class BoundSession:
         return binding, buffers
 
 
-def open_cuda(folder: Path, network: Network) -> OneBatchBackend:
+def open_cuda(folder: Path, network: Network) -> GpuBatchBackend:
     ort = runtime()
     if CUDA not in ort.get_available_providers():
         raise BackendError(
@@ -73,4 +73,4 @@ def open_cuda(folder: Path, network: Network) -> OneBatchBackend:
     # TF32 would make this a lower precision than the one that was calibrated. The default search for the fastest
     # convolution would run again for each new batch size.
     session = open_session(folder / network.sampler, CUDA, use_tf32="0", cudnn_conv_algo_search="HEURISTIC")
-    return OneBatchBackend(BoundSession(session, "cuda"), Capacity.on_gpu(network, _MOST_VIEWS))
+    return GpuBatchBackend(BoundSession(session, "cuda"), Capacity.on_gpu(network, _MAX_VIEWS))

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from edge_uq.arrays import Floats, Integers, Squares
-from edge_uq.manifest import Network
-from edge_uq.methods import MAX_T
+from edge_uq.arrays import Floats, Integers, PixelBatch
+from edge_uq.bundle.manifest import Network
+from edge_uq.sampling.methods import MAX_T
 from edge_uq.views import Views
 
 OUTPUTS = ("probabilities", "features", "statistics")
@@ -55,7 +55,10 @@ class Backend(Protocol):
 
     capacity: Capacity
 
-    def run(self, squares: Squares, batch: Batch) -> Outputs:
-        """Raises DeviceMemoryError if a smaller run might succeed."""
+    def run(self, pixel_batch: PixelBatch, batch: Batch) -> Outputs:
+        """Run the batch on each image. Raises DeviceMemoryError if a smaller run might succeed."""
+
+    def warm_up(self) -> None:
+        """Set up what only pays over many single images."""
 
     def close(self) -> None: ...

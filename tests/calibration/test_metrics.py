@@ -4,7 +4,7 @@ from scipy import stats
 from sklearn import metrics as sk
 
 from edge_uq.calibration import metrics
-from edge_uq.calibration.intervals import Bootstrap
+from edge_uq.calibration.evaluation.bootstrap import Bootstrap
 
 RNG = np.random.default_rng(0)
 PROBABILITIES = RNG.dirichlet([1, 2, 3], 300)

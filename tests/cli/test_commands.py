@@ -76,7 +76,7 @@ def test_file_names_stay_text(cli, bundle, images):
         ("infer empty", 2, "no images"),
         ("export empty", 2, "not a run"),
         ("train gone", 2, "no such file"),
-        ("train . --recipe x", 2, "choose from finetune"),
+        ("train . --recipe x", 2, "choose from whole-frame"),
         ("train . --loss x", 2, "loss"),
         ("train . --out run", 1, "no labels"),
         ("evaluate . --json c.png", 2, "not a .json file"),
@@ -91,8 +91,14 @@ def test_a_wrong_call_gets_one_line(cli, images, tmp_path, arguments, status, ca
 
 def test_inspect_shows_the_calibration(cli, bundle):
     shown = cli("inspect", bundle.folder, "--method", "tta", "--T", 5).out
-    procedure = bundle.calibration("cpu")[0].procedures["tta"][4]
-    for text in ("measured on 70 images", "tta at T=5", f"{procedure.set_floors[1]:.4f}", "0.9-1.0", "lesion"):
+    procedure = bundle.calibration("cpu")[0].by_method["tta"][4]
+    for text in (
+        "measured on 70 images",
+        "tta at T=5",
+        f"{procedure.conformal_thresholds[1]:.4f}",
+        "0.9-1.0",
+        "lesion",
+    ):
         assert text in shown
 
 

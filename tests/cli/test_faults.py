@@ -73,14 +73,14 @@ def test_a_kill_at_any_point_leaves_the_old_bundle_or_the_new(cli, commands, bun
     old, new = bundle.manifest.sha256, Predictor(tmp_path / "work" / "bundle").bundle.manifest.sha256
     assert {Predictor(folder / "bundle", warm_up=False).bundle.manifest.sha256 for folder in left} == {old, new}
     assert len(list(left[5].iterdir())) == 2
-    with storage.staged_folder(left[5] / "bundle"):
+    with storage.atomic_folder(left[5] / "bundle"):
         pass
     assert [path.name for path in left[5].iterdir()] == ["bundle"]
 
 
 def test_the_draft_of_a_running_command_is_left_alone(tmp_path):
-    with storage.staged_folder(tmp_path / "out") as running:
-        with storage.staged_folder(tmp_path / "out"):
+    with storage.atomic_folder(tmp_path / "out") as running:
+        with storage.atomic_folder(tmp_path / "out"):
             pass
         (running / "file").touch()
     assert (tmp_path / "out" / "file").exists()

@@ -11,7 +11,7 @@ from PIL import Image
 from sklearn.metrics import balanced_accuracy_score
 
 from edge_uq import UsageError
-from edge_uq.isic import COLUMNS, Submission
+from edge_uq.cli.output.isic import COLUMNS, Submission
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 

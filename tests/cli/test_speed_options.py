@@ -21,7 +21,7 @@ def test_benchmark_gives_a_row_for_each_case(cli, bundle, data):
 
 def test_benchmark_refuses_what_the_bundle_does_not_serve(cli, bundle):
     finished = cli("benchmark", "--model", bundle.folder, "--method", "bsm")
-    assert (finished.status, "does not serve bsm" in finished.err) == (2, True)
+    assert (finished.status, "does not serve method bsm" in finished.err) == (2, True)
 
 
 def test_a_budget_chooses_t_and_the_result_says_which(cli, bundle, data):

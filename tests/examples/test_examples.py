@@ -11,10 +11,9 @@ import cv2
 import numpy as np
 import onnx
 import pytest
-from drawn import blob, write_set
+from drawn import blob, centre_square, write_set
 
 from edge_uq.export import write_standalone
-from edge_uq.images import working_square
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -50,7 +49,7 @@ def test_the_cpp_host_reproduces_the_golden_outputs_and_the_runtimes_verdicts(bu
     built = run("c++", "-std=c++17", EXAMPLES / "cpp_host" / "host.cpp", "-o", host, *flags, "-lonnxruntime")
     assert built.returncode == 0, built.stderr
     model = write_standalone(bundle.folder, tmp_path / "model.onnx", T=8)
-    squares = [working_square(image, 32) for image in (blob("mel", 1001), blob("odd", 1), blob("nv", 1) // 8)]
+    squares = [centre_square(image, 32) for image in (blob("mel", 1001), blob("odd", 1), blob("nv", 1) // 8)]
     for number, square in enumerate(squares):
         square.tofile(tmp_path / f"{number}.rgb")
     finished = run(host, model, *sorted(tmp_path.glob("*.rgb")))

@@ -4,30 +4,30 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from drawn import centre_square, input_spec
 
 from edge_uq import BundleError, UsageError
-from edge_uq.datasets import class_numbers, read_labelled
-from edge_uq.images import working_square
-from edge_uq.parts import Part
+from edge_uq.data.datasets import class_numbers, read_labelled
+from edge_uq.data.splits import Split
 from edge_uq.progress import silent
-from edge_uq.training.batches import Squares, epoch_batches
-from edge_uq.training.loop import rate_factor
+from edge_uq.training.batches import ImageSet, epoch_batches
 from edge_uq.training.networks import build
 from edge_uq.training.pipeline import train, training_labels
 from edge_uq.training.recipes import COMBALIA, FINETUNE, GE
 from edge_uq.training.runs import Run
+from edge_uq.training.trainer import rate_factor
 from edge_uq.views import plain_view
 
 
 def test_it_learns(run):
     assert run.record.history[-1].stopping_score > 0.95
-    assert [len(run.record.split[part]) for part in Part] == [448, 42, 70, 140]
+    assert [len(run.record.split[part]) for part in Split] == [448, 42, 70, 140]
 
 
 def test_training_and_the_runtime_see_the_same_thing_in_a_file(run, data, predictor):
     example = read_labelled(data)[0]
-    squares = Squares.load([example], np.zeros(1, int), 32, silent)
-    np.testing.assert_array_equal(squares.pixels[0], working_square(example.path, 32))
+    squares = ImageSet.load([example], np.zeros(1, int), input_spec(32), silent)
+    np.testing.assert_array_equal(squares.pixels[0], centre_square(example.path, 32))
     with torch.no_grad():
         expected = run.network()(squares.draw(np.zeros(1, int), plain_view(run.record.recipe.views))).softmax(1)[0]
     found = predictor.predict(example.path, method="single").probabilities
@@ -79,7 +79,7 @@ def test_early_stopping_keeps_the_best_epoch(small_data, tmp_path):
 def test_a_bsm_run_lists_the_flipped_labels(data, tiny_recipe, tmp_path):
     recipe = tiny_recipe.changed(loss="bsm", label_noise=0.2, train_fraction=0.5, excluded_classes=["bkl"], epochs=12)
     record = train(data, tmp_path / "run", recipe).record
-    examples = [example for example in read_labelled(data) if example.name in record.split[Part.TRAIN]]
+    examples = [example for example in read_labelled(data) if example.name in record.split[Split.TRAIN]]
     changed = training_labels(examples, record.classes, recipe) != class_numbers(examples, record.classes)
     flipped = {example.name for example, is_flipped in zip(examples, changed, strict=True) if is_flipped}
     with (tmp_path / "run" / "doubted-labels.csv").open() as file:
@@ -96,8 +96,11 @@ def test_schedules_by_hand():
 
 def test_balanced_batches_draw_each_class_equally():
     labels = np.repeat([0, 1, 2], [270, 25, 5])
-    drawn = np.concatenate(epoch_batches(labels, 32, True, np.random.default_rng(0)))
+    drawn = np.concatenate(epoch_batches(labels, 32, 0, np.random.default_rng(0)))
     assert np.bincount(labels[drawn]).tolist() == [100, 100, 100]
+    labels = np.repeat([0, 1], [320, 80])
+    drawn = np.concatenate(epoch_batches(labels, 32, 0.5, np.random.default_rng(0)))
+    assert np.bincount(labels[drawn]) == pytest.approx([267, 133], abs=1)
 
 
 def test_frozen_stages_keep_their_weights_and_statistics(tiny_recipe):

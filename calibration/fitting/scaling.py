@@ -1,0 +1,53 @@
+"""Fitting the map from mean probabilities to the chance of being right."""
+
+import numpy as np
+
+from edge_uq.arrays import Floats, Integers
+from edge_uq.decision import thresholds
+
+# Normal priors that hold a small calibration set near "no change".
+_SLOPE_DEVIATION, _OFFSET_DEVIATION = 0.5, 1.5
+_FOLDS = 5
+
+
+def fit_scaling(probabilities: Floats, labels: Integers) -> tuple[float, Floats]:
+    """Return the slope and the (classes,) offsets of `thresholds.rescale` that best explain the labels.
+
+    The offsets undo balanced training, which makes a rare class's calls far less often right than they look.
+    """
+    classes = probabilities.shape[1]
+    logs = np.log(np.maximum(probabilities, thresholds.MIN_PROBABILITY))
+    own = np.eye(classes)[labels]
+    unchanged = np.r_[1.0, np.zeros(classes)]
+    stiffness = np.r_[_SLOPE_DEVIATION, np.full(classes, _OFFSET_DEVIATION)] ** -2.0
+
+    def loss(at: Floats) -> float:
+        logits = at[0] * logs + at[1:]
+        return np.logaddexp.reduce(logits, axis=1).sum() - (own * logits).sum() + stiffness @ (at - unchanged) ** 2 / 2
+
+    # The loss is convex, and an export fits some 1,800 of these: Newton's method needs about six steps for each.
+    at, current = unchanged, loss(unchanged)
+    for _ in range(50):
+        rescaled = thresholds.rescale(probabilities, at[0], at[1:])
+        centred = logs - (rescaled * logs).sum(axis=1, keepdims=True)
+        gradient = np.r_[((rescaled - own) * logs).sum(), (rescaled - own).sum(axis=0)] + stiffness * (at - unchanged)
+        hessian = np.diag(stiffness + np.r_[(rescaled * centred**2).sum(), rescaled.sum(axis=0)])
+        hessian[0, 1:] = hessian[1:, 0] = (rescaled * centred).sum(axis=0)
+        hessian[1:, 1:] -= rescaled.T @ rescaled
+        step = np.linalg.solve(hessian, gradient)
+        if gradient @ step < 1e-8:
+            break
+        while (tried := loss(at - step)) > current:
+            step = step / 2
+        at, current = at - step, tried
+    return float(at[0]), at[1:]
+
+
+def held_out_rescaled(probabilities: Floats, labels: Integers) -> Floats:
+    """Return (N, classes): each image's probabilities, rescaled by a fit to the other four fifths."""
+    fold = np.empty(len(labels), int)
+    fold[np.argsort(labels, kind="stable")] = np.arange(len(labels)) % _FOLDS
+    rescaled = np.empty(probabilities.shape)
+    for held in (fold == number for number in np.unique(fold)):
+        rescaled[held] = thresholds.rescale(probabilities[held], *fit_scaling(probabilities[~held], labels[~held]))
+    return rescaled

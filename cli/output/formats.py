@@ -1,0 +1,131 @@
+"""The layouts of `infer`'s output. Each gives a row as soon as its image is done."""
+
+import csv
+import json
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol, runtime_checkable
+
+from edge_uq.cli.output.console import log, printable
+from edge_uq.cli.output.isic import Submission
+from edge_uq.data.safe_csv import as_text, csv_line
+from edge_uq.decision.ood_scores import DISTANCES
+from edge_uq.errors import UsageError
+from edge_uq.progress import format_names
+from edge_uq.result import Result
+
+
+class Writer(Protocol):
+    def header(self) -> str: ...
+    def row(self, result: Result) -> str: ...
+    def failure(self, path: str, error: str) -> str: ...
+
+
+@runtime_checkable
+class Resumable(Protocol):
+    def name(self, path: str) -> str:
+        """What an image's row calls it."""
+
+    def read(self, line: str) -> tuple[str, bool]:
+        """The name in a row, and whether the row is an error."""
+
+
+class JsonLines:
+    def name(self, path: str) -> str:
+        return path
+
+    def read(self, line: str) -> tuple[str, bool]:
+        fields = json.loads(line)
+        return fields["path"], "error" in fields
+
+    def header(self) -> str:
+        return ""
+
+    def row(self, result: Result) -> str:
+        return json.dumps(vars(result)) + "\n"
+
+    def failure(self, path: str, error: str) -> str:
+        return json.dumps({"path": path, "error": error}) + "\n"
+
+
+class Table:
+    def __init__(self, files: Sequence[str], classes: Sequence[str]) -> None:
+        path, label = (max(len(printable(name)) for name in ("label", *names)) for names in (files, classes))
+        self._widths = (path, label, len("confidence"), len("entropy"), len("samples"), len("ood"), len("verdict"), 0)
+
+    def header(self) -> str:
+        return self._line("path", "label", "confidence", "entropy", "samples", "ood", "verdict", "reasons")
+
+    def row(self, result: Result) -> str:
+        # Rounding must not turn near-certainty into certainty.
+        confidence = f"{min(result.confidence, 0.999):.3f}"
+        cells = (
+            confidence,
+            f"{result.entropy:.3f}",
+            str(result.samples),
+            "yes" if result.ood else "no",
+            result.verdict,
+        )
+        return self._line(result.path or "", result.label, *cells, ", ".join(result.reasons))
+
+    def failure(self, path: str, error: str) -> str:
+        return self._line(path, f"error: {error.removeprefix(f'{path}: ')}")
+
+    def _line(self, *cells: str) -> str:
+        return "  ".join(map(str.ljust, map(printable, cells), self._widths)).rstrip() + "\n"
+
+
+class Csv:
+    def __init__(self, classes: Sequence[str]) -> None:
+        self._columns = [
+            *("path", "label", "confidence", "verdict", "reasons", "prediction_set", "ood"),
+            *(f"p_{name}" for name in classes),
+            *("entropy", "variance", "bhattacharyya", "mutual_information", *(f"ood_{name}" for name in DISTANCES)),
+            *("samples", "method", "model", "backend", "calibration", "error"),
+        ]
+
+    def header(self) -> str:
+        return csv_line(self._columns)
+
+    def name(self, path: str) -> str:
+        return as_text(path)
+
+    def read(self, line: str) -> tuple[str, bool]:
+        cells = next(csv.reader([line]))
+        return cells[0], bool(cells[len(self._columns) - 1])
+
+    def row(self, result: Result) -> str:
+        fields = dict(vars(result))
+        fields |= {f"p_{name}": value for name, value in result.probabilities.items()}
+        fields |= {f"ood_{name}": value for name, value in result.ood_scores.items()}
+        fields |= {name: "|".join(fields[name]) for name in ("reasons", "prediction_set")}
+        fields["ood"] = str(result.ood).lower()
+        return csv_line(fields.get(name) for name in self._columns)
+
+    def failure(self, path: str, error: str) -> str:
+        return csv_line({"path": path, "error": error}.get(name) for name in self._columns)
+
+
+class Isic:
+    def __init__(self, submission: Submission, files: Sequence[str]) -> None:
+        self._submission = submission
+        if twice := [name for name, count in Counter(Path(file).stem for file in files).items() if count > 1]:
+            raise UsageError(f"an ISIC submission names each image once, but several are called {format_names(twice)}")
+
+    def header(self) -> str:
+        return csv_line(["image", *self._submission.columns])
+
+    def name(self, path: str) -> str:
+        return as_text(Path(path).stem)
+
+    def read(self, line: str) -> tuple[str, bool]:
+        return next(csv.reader([line]))[0], False
+
+    def row(self, result: Result) -> str:
+        return csv_line([Path(result.path or "").stem, *self._submission.scores(result)])
+
+    def failure(self, path: str, error: str) -> str:
+        """The format has no place for an error, and a made-up row would be scored."""
+        log.error("%s", error)
+        return ""

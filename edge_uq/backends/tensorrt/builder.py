@@ -1,0 +1,122 @@
+"""Building TensorRT plans from ONNX graphs, and where they are kept."""
+
+import functools
+import hashlib
+import logging
+import os
+import platform
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from edge_uq.backends.protocol import Capacity
+from edge_uq.backends.tensorrt.device import Gpu
+from edge_uq.bundle.manifest import Network
+from edge_uq.errors import BackendError, DeviceMemoryError, MissingExtraError
+from edge_uq.imaging.input_spec import InputSpec
+from edge_uq.sampling.methods import DEFAULT_T
+from edge_uq.storage import sha256
+
+log = logging.getLogger(__name__)
+
+_PER_IMAGE = ("squares", "first_rows")
+_PER_VIEW = ("affine", "colour", "square_of", "views")
+_MAX_VIEWS = 512
+# About what EfficientNet-B0's activations take for each pixel of a view, with room to spare.
+_BYTES_PER_PIXEL = 400
+
+_complaints: deque[str] = deque(maxlen=4)
+
+
+def tensorrt() -> Any:
+    try:
+        import tensorrt
+    except ModuleNotFoundError as error:
+        raise MissingExtraError("tensorrt", "tensorrt") from error
+    except (ImportError, OSError) as error:
+        raise BackendError(f"TensorRT is installed but does not load: {error}") from error
+    if not hasattr(tensorrt.IExecutionContext, "set_device_memory"):
+        raise BackendError(f"TensorRT {tensorrt.__version__} is too old; edge-uq needs 10.3 or later")
+    return tensorrt
+
+
+@functools.cache
+def logger(trt: Any) -> Any:
+    """The one logger of the process. TensorRT goes on using the first that it was given."""
+
+    class Logger(trt.ILogger):  # type: ignore[misc]
+        def __init__(self) -> None:
+            trt.ILogger.__init__(self)
+
+        def log(self, severity: Any, message: str) -> None:
+            log.debug("TensorRT: %s", message)
+            if int(severity) <= int(trt.ILogger.Severity.ERROR):
+                _complaints.append(" ".join(message.split()))
+
+    return Logger()
+
+
+def failure(what: str) -> BackendError:
+    """TensorRT's calls only return False or None. The cause has gone to the logger."""
+    cause = "; ".join(_complaints) or "it gave no cause"
+    _complaints.clear()
+    no_memory = any(words in cause.lower() for words in ("outofmemory", "out of memory", "insufficient memory"))
+    return (DeviceMemoryError if no_memory else BackendError)(f"TensorRT cannot {what}: {cause}")
+
+
+def build_plan(trt: Any, graph: Path, capacity: Capacity) -> bytes:
+    """Return a plan for every batch up to `capacity`. Its precision is the graph's own."""
+    _complaints.clear()
+    builder = trt.Builder(logger(trt))
+    # The flag's number differs between TensorRT 10 and 11.
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, logger(trt))
+    if not parser.parse_from_file(str(graph)):
+        raise failure(f"read {graph}")
+    config = builder.create_builder_config()
+    config.clear_flag(trt.BuilderFlag.TF32)
+    profile = builder.create_optimization_profile()
+    for tensor in map(network.get_input, range(network.num_inputs)):
+        first, *rest = tensor.shape
+        if first == -1:
+            profile.set_shape(tensor.name, *((count, *rest) for count in _counts(tensor.name, capacity)))
+    if config.add_optimization_profile(profile) < 0:
+        raise failure(f"take the batch sizes for {graph}")
+    if (plan := builder.build_serialized_network(network, config)) is None:
+        raise failure(f"build {graph}")
+    return bytes(plan)
+
+
+def build_largest(trt: Any, folder: Path, network: Network, spec: InputSpec, gpu: Gpu) -> bytes:
+    """Return the plan for the largest batch that a quarter of the GPU's memory holds and TensorRT can build."""
+    views = max(1, min(_MAX_VIEWS, gpu.memory // 4 // (_BYTES_PER_PIXEL * spec.height * spec.width)))
+    # TensorRT 10 takes no tensor of 2**31 values or more.
+    views = max(1, min(views, 2**25 // (spec.height * spec.width)))
+    while True:
+        try:
+            return build_plan(trt, folder / network.sampler, Capacity.on_gpu(network, views))
+        except DeviceMemoryError:
+            if not (views := views // 2):
+                raise
+
+
+def plan_name(trt: Any, folder: Path, network: Network, gpu: Gpu) -> str:
+    """A plan holds for one graph, one version of TensorRT, one GPU and one platform."""
+    facts = [sha256(folder / network.sampler), sha256(folder / network.weights), gpu.name]
+    facts += [platform.system(), platform.machine()]
+    return f"tensorrt-{trt.__version__}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:24]}"
+
+
+def cache_folder() -> Path:
+    if named := os.environ.get("EDGE_UQ_CACHE"):
+        return Path(named)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "edge-uq"
+
+
+def _counts(name: str, capacity: Capacity) -> tuple[int, int, int]:
+    """The least, the usual and the most entries of an input."""
+    if name in _PER_IMAGE:
+        return 1, 1, capacity.images
+    if name in _PER_VIEW or name.endswith(".per_view"):
+        return 1, min(DEFAULT_T, capacity.views), capacity.views
+    return 1, min(DEFAULT_T + 1, capacity.rows), capacity.rows

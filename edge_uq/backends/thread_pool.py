@@ -1,0 +1,72 @@
+"""The threads that do a predictor's decoding and its passes on the CPU."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# Each worker holds one view's activations, so this also bounds the memory.
+_MAX_BY_DEFAULT = 8
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, _MAX_BY_DEFAULT)
+
+
+class ThreadPool(ThreadPoolExecutor):
+    """One pool for all the work, so that `count` limits the cores that it takes."""
+
+    def __init__(self, count: int | None = None) -> None:
+        self.count = count or usable_cores()
+        self._own = threading.local()
+        super().__init__(self.count, "edge-uq", setattr, (self._own, "is_worker", True))
+
+    def is_current(self) -> bool:
+        """Whether the calling thread is one of these."""
+        return hasattr(self._own, "is_worker")
+
+    def share(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        """`work` for each item, on the workers. A worker that calls this does the work itself, helped by idle ones."""
+        results: dict[int, Result] = {}
+        waiting = deque(enumerate(items))
+
+        def drain() -> None:
+            while True:
+                try:
+                    place, item = waiting.popleft()
+                except IndexError:
+                    return
+                results[place] = work(item)
+
+        inside = self.is_current()
+        helpers = [self.submit(drain) for _ in range(min(self.count, len(items)) - inside)]
+        try:
+            if inside:
+                drain()
+            for helper in helpers:
+                if not (inside and helper.cancel()):
+                    helper.result()
+        finally:
+            waiting.clear()
+        return [results[place] for place in range(len(items))]
+
+
+def ahead(futures: Iterator[Future[Result]], count: int) -> Generator[Future[Result], None, None]:
+    """The futures in order, with `count` more of them started. If the reader leaves, those are cancelled."""
+    started: deque[Future[Result]] = deque()
+    try:
+        for future in futures:
+            started.append(future)
+            if len(started) > count:
+                yield started.popleft()
+        while started:
+            yield started.popleft()
+    finally:
+        for future in started:
+            future.cancel()

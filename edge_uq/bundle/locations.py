@@ -1,0 +1,41 @@
+"""Where runs and bundles are found when none is named."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+from edge_uq.bundle.manifest import MANIFEST_FILE
+from edge_uq.errors import UsageError
+from edge_uq.folders import visible_entries
+from edge_uq.sampling.methods import Method
+
+MODELS = Path("models")
+
+
+def shipped(name: str) -> Path:
+    package = find_spec("edge_uq.reference")
+    assert package and package.origin
+    return Path(package.origin).parent / name
+
+
+def shipped_run(bsm: bool) -> Path:
+    return shipped("bsm-run" if bsm else "run")
+
+
+def is_shipped(folder: Path) -> bool:
+    """Whether a folder is part of the installed reference model, or of a clone's."""
+    return folder.resolve().parent in (shipped("").resolve(), (MODELS / "reference").resolve())
+
+
+def default_bundle() -> Path:
+    return _only(MANIFEST_FILE, "bundles", "name one with --model") or shipped("bundle")
+
+
+def default_run(method: Method) -> Path:
+    return _only("run.json", "runs", "name one") or shipped_run(method is Method.BSM)
+
+
+def _only(marker: str, kind: str, mend: str) -> Path | None:
+    found = [folder for folder in visible_entries(MODELS) if (folder / marker).is_file()] if MODELS.is_dir() else []
+    if len(found) > 1:
+        raise UsageError(f"several {kind} under ./{MODELS}: {', '.join(map(str, found))}; {mend}")
+    return found[0] if found else None

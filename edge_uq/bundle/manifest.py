@@ -1,0 +1,146 @@
+"""The bundle's manifest."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Annotated, Any, Final, Literal
+
+from pydantic import Field, StringConstraints, computed_field, model_validator
+
+from edge_uq.errors import BundleError, UsageError
+from edge_uq.imaging.input_spec import InputSpec
+from edge_uq.sampling.masks import MaskSpec
+from edge_uq.sampling.methods import Method
+from edge_uq.schema import FrozenModel, StrEnum, read_versioned
+from edge_uq.views import ViewRanges
+
+BUNDLE_VERSION: Final = 3
+MANIFEST_FILE = "manifest.json"
+SOBOL_FILE = "sobol.safetensors"
+GOLDEN_FILE = "golden.safetensors"
+SEEN_FILE = "seen.json"
+
+# A plain name, so that no entry can lead out of the folder.
+FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")]
+
+
+class Precision(StrEnum):
+    FP32 = "fp32"
+    FP16 = "fp16"
+    INT8 = "int8"
+
+
+class Network(FrozenModel):
+    """One trained network, as three graphs that share a weights file."""
+
+    backbone: FileName
+    """Views to all that precedes the first mask."""
+    head: FileName
+    """That, and the masks, to probabilities."""
+    sampler: FileName
+    """Both, behind the making of the views: the graph for a GPU."""
+    weights: FileName
+    masks: tuple[MaskSpec, ...]
+    head_size: int = Field(default=1, ge=1)
+    """The values in the head's largest tensor, for one sample."""
+    provenance: dict[str, str | int | float]
+
+    @property
+    def mask_size(self) -> int:
+        return sum(spec.size for spec in self.masks)
+
+    @property
+    def row_size(self) -> int:
+        """About how many values one more sample holds in memory."""
+        return max(self.head_size, self.mask_size)
+
+
+class Agreement(FrozenModel):
+    """How one method's answers at a lower precision compared with FP32's, in numbers of held-out images."""
+
+    images: int
+    class_changed: int
+    ood_changed: int
+    newly_wrongly_accepted: int
+    """Of a critical class."""
+
+    def __str__(self) -> str:
+        return (
+            f"the class changed for {self.class_changed} of {self.images} images "
+            f"({self.class_changed / self.images:.1%}), the OOD flag for {self.ood_changed} "
+            f"({self.ood_changed / self.images:.1%}), and {self.newly_wrongly_accepted} of a critical class "
+            "became wrongly accepted"
+        )
+
+
+class CalibrationFiles(FrozenModel):
+    thresholds: FileName
+    distances: FileName
+
+
+class Manifest(FrozenModel):
+    format_version: Literal[1, 2, 3]
+    name: str
+    made_by: str
+    methods: tuple[Method, ...] = Field(min_length=1)
+    """Those that the bundle serves; the first is its default."""
+    classes: tuple[str, ...] = Field(min_length=2)
+    input: InputSpec
+    views: ViewRanges
+    precision: Precision = Precision.FP32
+    agreement: dict[Method, Agreement] = Field(default_factory=dict)
+    networks: tuple[Network, ...] = Field(min_length=1)
+    calibrations: dict[str, CalibrationFiles] = Field(default_factory=dict)
+    """By the back end that measured them."""
+    files: dict[FileName, str] = Field(default_factory=dict)
+    """The SHA-256 of every other file."""
+    sha256: str = ""
+    """Of all other fields, as compact JSON with sorted keys."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def size(self) -> int | tuple[int, int]:
+        """The input's side, or its height and width. It is stored for hosts that read the manifest themselves."""
+        return self.input.height if self.input.aspect == 1 else (self.input.height, self.input.width)
+
+    def check_method(self, method: Method | str | None) -> Method:
+        """Return the method, or the bundle's default for None. Raises UsageError for one that it does not serve."""
+        if method is not None and method not in self.methods:
+            raise UsageError(f"{self.name} does not serve method {method}; it serves {', '.join(self.methods)}")
+        return Method(method or self.methods[0])
+
+    @model_validator(mode="before")
+    @classmethod
+    def _input_from_size(cls, fields: Any) -> Any:
+        """Formats 1 and 2 store only `size`, the side of a centre square."""
+        if not isinstance(fields, dict) or "size" not in fields:
+            return fields
+        rest = {name: value for name, value in fields.items() if name != "size"}
+        return {"input": {"height": fields["size"], "width": fields["size"]}} | rest
+
+    @model_validator(mode="after")
+    def _lists_what_it_names(self) -> "Manifest":
+        named = {name for net in self.networks for name in (net.backbone, net.head, net.sampler, net.weights)}
+        named |= {name for files in self.calibrations.values() for name in (files.thresholds, files.distances)}
+        if self.files and (unlisted := (named | {SOBOL_FILE, GOLDEN_FILE, SEEN_FILE}) - set(self.files)):
+            raise ValueError(f"no checksum for {', '.join(sorted(unlisted))}")
+        return self
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST_FILE
+    manifest = read_versioned(Manifest, path, BUNDLE_VERSION)
+    if manifest.sha256 != _checksum(json.loads(path.read_bytes())):
+        raise BundleError(f"{path}: damaged or edited, its checksum does not match; copy the bundle again")
+    return manifest
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    fields = manifest.model_dump(mode="json") | {"format_version": BUNDLE_VERSION}
+    text = json.dumps(fields | {"sha256": _checksum(fields)}, indent=1)
+    (folder / MANIFEST_FILE).write_text(text + "\n", encoding="utf-8")
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    rest = {name: value for name, value in fields.items() if name != "sha256"}
+    return hashlib.sha256(json.dumps(rest, sort_keys=True, separators=(",", ":")).encode()).hexdigest()

@@ -1,0 +1,114 @@
+"""A bundle: the folder that is copied to the device."""
+
+import functools
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import safetensors.numpy
+
+from edge_uq.arrays import Tensors
+from edge_uq.bundle.manifest import MANIFEST_FILE, SEEN_FILE, CalibrationFiles, Manifest, read_manifest, write_manifest
+from edge_uq.data.splits import Split, SplitFingerprints
+from edge_uq.decision.ood_scores import Distances
+from edge_uq.decision.thresholds import Calibration
+from edge_uq.errors import BundleError, UsageError
+from edge_uq.folders import visible_entries
+from edge_uq.progress import format_names
+from edge_uq.storage import sha256
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, folder: Path) -> "Bundle":
+        """Open a bundle, checking every file against its checksum."""
+        if not folder.is_dir():
+            raise UsageError(f"{folder}: no such folder; `edge-uq export` makes a bundle")
+        if not (folder / MANIFEST_FILE).is_file():
+            mend = "it is a run: `edge-uq export` it" if (folder / "run.json").exists() else "copy the bundle again"
+            raise BundleError(f"{folder}: not a bundle, {MANIFEST_FILE} is missing; {mend}")
+        manifest = read_manifest(folder)
+        for name, checksum in manifest.files.items():
+            if not (folder / name).is_file():
+                raise BundleError(f"{folder / name}: missing; copy the bundle again")
+            if sha256(folder / name) != checksum:
+                raise BundleError(f"{folder / name}: damaged, its checksum does not match; copy the bundle again")
+        return cls(folder, manifest)
+
+    def tensors(self, name: str) -> Tensors:
+        return read_tensors(self.folder / name)
+
+    def seen(self) -> SplitFingerprints:
+        return {Split(split): known for split, known in json.loads((self.folder / SEEN_FILE).read_bytes()).items()}
+
+    @functools.cached_property
+    def calibrations(self) -> dict[str, tuple[Calibration, Distances]]:
+        """By the back end that measured them."""
+        return {
+            backend: (
+                Calibration.model_validate_json((self.folder / files.thresholds).read_bytes()),
+                Distances.from_tensors(self.tensors(files.distances)),
+            )
+            for backend, files in self.manifest.calibrations.items()
+        }
+
+    def calibration(self, backend: str, build: str | None = None) -> tuple[Calibration, Distances] | tuple[None, None]:
+        """Return the calibration measured on this back end and build or else, marked as inherited, another."""
+        if not self.calibrations:
+            return None, None
+        calibration, distances = self.calibrations.get(backend) or next(iter(self.calibrations.values()))
+        if backend not in self.calibrations or (build and build != calibration.build):
+            calibration = calibration.model_copy(update={"inherited": True})
+        return calibration, distances
+
+    def with_calibration(self, backend: str, calibration: Calibration, distances: Distances) -> "Bundle":
+        """Write a calibration into a bundle that is being built."""
+        engine = f"{backend}-{self.manifest.precision}"
+        files = CalibrationFiles(thresholds=f"calibration-{engine}.json", distances=f"distances-{engine}.safetensors")
+        (self.folder / files.thresholds).write_text(calibration.model_dump_json(by_alias=True), encoding="utf-8")
+        write_tensors(self.folder / files.distances, distances.tensors())
+        calibrations = self.manifest.calibrations | {backend: files}
+        return Bundle(self.folder, self.manifest.model_copy(update={"calibrations": calibrations}))
+
+    def copy_to(self, draft: Path, name: str) -> "Bundle":
+        """Begin a bundle in an empty folder, with this one's graphs and no calibration."""
+        outdated = {file for files in self.manifest.calibrations.values() for _, file in files}
+        for file in self.manifest.files.keys() - outdated:
+            shutil.copyfile(self.folder / file, draft / file)
+        return Bundle(draft, self.manifest.model_copy(update={"name": name, "calibrations": {}}))
+
+    def seal(self, seen: SplitFingerprints) -> None:
+        """Finish a bundle that is being built: record what it has met, and every file's checksum."""
+        (self.folder / SEEN_FILE).write_text(json.dumps(seen), encoding="utf-8")
+        files = {path.name: sha256(path) for path in visible_entries(self.folder) if path.name != MANIFEST_FILE}
+        write_manifest(self.folder, self.manifest.model_copy(update={"files": files}))
+
+
+def read_tensors(path: Path) -> Tensors:
+    return safetensors.numpy.load(path.read_bytes())
+
+
+def write_tensors(path: Path, tensors: Tensors) -> None:
+    # safetensors stores an array's memory as it lies, whatever its strides.
+    path.write_bytes(safetensors.numpy.save({name: array.copy(order="C") for name, array in tensors.items()}))
+
+
+def check_replaceable(out: Path) -> None:
+    """Refuse a target that holds anything but a bundle: it is replaced whole."""
+    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+        return
+    try:
+        own = {MANIFEST_FILE, ".DS_Store", *read_manifest(out).files}
+    except (BundleError, OSError) as error:
+        raise UsageError(
+            f"{out}: exists and is not a bundle that this release can read; choose another --out"
+        ) from error
+    if others := sorted(entry.name for entry in out.iterdir() if entry.name not in own):
+        raise UsageError(
+            f"{out}: holds more than a bundle ({format_names(others)}); move that, or choose another --out"
+        )

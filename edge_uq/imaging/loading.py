@@ -1,0 +1,206 @@
+"""From a file, bytes or pixels to the network's input image. Training and every back end come through here."""
+
+import io
+import math
+import os
+import threading
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Real
+from pathlib import Path
+from typing import BinaryIO, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from edge_uq.arrays import Pixels
+from edge_uq.errors import EdgeUQError, ImageError, UsageError, too_many_pixels
+from edge_uq.imaging import dicom, heic
+from edge_uq.imaging.field_of_view import field_box
+from edge_uq.imaging.input_spec import Box, InputSpec, Size, Surround
+
+ImageSource: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | NDArray[np.uint8]
+Channels: TypeAlias = Literal["rgb", "bgr"]
+
+MAX_PIXELS = 128_000_000
+MAX_FILE_BYTES = 512_000_000
+_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP")
+# The filters of `warnings` belong to the whole process.
+_WARNINGS_TURN = threading.Lock()
+
+
+@dataclass(frozen=True)
+class InputImage:
+    pixels: Pixels
+    """(height, width, 3), upright and in sRGB."""
+    path: str | None
+    frame: Size
+    """The size in the source of the frame that was fitted: the picture, its field of view, or a region."""
+    magnification: float
+    """Input pixels for each source pixel, along the side that has more. Above 1, the source was enlarged."""
+    quantisation: float
+    """The mean step of a JPEG file's luminance table, and 0 for any other source."""
+
+
+def load_input_image(
+    source: ImageSource, spec: InputSpec, channels: Channels = "rgb", roi: Sequence[float] | None = None
+) -> InputImage:
+    """Return the image as `spec` frames it. Transparent pixels are laid over white.
+
+    `channels` declares the order of an array's colours. `roi` is (left, top, right, bottom) in the upright image's
+    pixels; that region then takes the place of the whole frame.
+    """
+    if channels not in ("rgb", "bgr") or (channels == "bgr" and not isinstance(source, np.ndarray)):
+        raise UsageError(f"channels={channels!r}: use 'rgb', or 'bgr' for an array from OpenCV")
+    if not isinstance(source, str | os.PathLike | bytes | Image.Image | np.ndarray):
+        raise UsageError(f"an image is a path, bytes, a PIL image or an array, not a {type(source).__name__}")
+    path, region = source_path(source), None if roi is None else _region(roi)
+    try:
+        if isinstance(source, np.ndarray):
+            return _framed(_Decoded(_from_array(source, channels)), spec, region, path)
+        if isinstance(source, Image.Image):
+            return _framed(_Decoded(ImageOps.exif_transpose(source), 1, _quantisation(source)), spec, region, path)
+        # Pillow scrambles some rotated TIFFs when it opens them by path, so it always gets a file object.
+        with io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as file:
+            # Twice the input's size keeps the final filter in charge of sharpness.
+            decoded = _decode(file, None if region else 2 * max(spec.height, spec.width))
+            framed = _framed(decoded, spec, region, path)
+            if decoded.reduction > 1 and framed.magnification * decoded.reduction > 1:
+                return _framed(_decode(file, None), spec, region, path)  # A small field of view needs every pixel.
+            return framed
+    except UsageError:
+        raise
+    except (EdgeUQError, MemoryError) as error:
+        raise ImageError(f"{path or 'image'}: {str(error) or 'too large for the free memory'}") from error
+    except Exception as error:  # Decoders raise nearly every built-in type on damaged data.
+        cause = getattr(error, "strerror", None) or f"the image is damaged or ends early ({error}); copy it again"
+        raise ImageError(f"{path or 'image'}: {cause}") from error
+
+
+def source_path(source: ImageSource) -> str | None:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else None
+
+
+@dataclass(frozen=True)
+class _Decoded:
+    image: Image.Image
+    reduction: int = 1
+    """How many times smaller than its file the image was decoded."""
+    quantisation: float = 0
+
+
+def _region(roi: Sequence[float]) -> Box:
+    sides = list(roi) if isinstance(roi, Sequence | np.ndarray) else []
+    if len(sides) != 4 or not all(isinstance(side, Real) and math.isfinite(side) for side in sides):
+        raise UsageError(f"roi must be four numbers, (left, top, right, bottom) in pixels, not {roi!r}")
+    left, top, right, bottom = (round(float(side)) for side in sides)
+    if right <= left or bottom <= top:
+        raise UsageError(f"roi {roi!r} is empty; it is (left, top, right, bottom) in pixels, not a corner and a size")
+    return left, top, right, bottom
+
+
+def _quantisation(image: Image.Image) -> float:
+    tables = getattr(image, "quantization", None)
+    return sum(tables[min(tables)]) / 64 if tables else 0
+
+
+def _decode(file: BinaryIO, min_side: int | None) -> _Decoded:
+    """Return the upright image. With `min_side`, a JPEG is decoded at the smallest scale that is still that large."""
+    if file.seek(0, os.SEEK_END) > MAX_FILE_BYTES:
+        raise ImageError(f"the file is larger than {MAX_FILE_BYTES // 10**6} MB; shrink or compress it")
+    file.seek(0)
+    start = file.read(dicom.MAGIC_END)
+    file.seek(0)
+    if not start:
+        raise ImageError("the file is empty; copy it again")
+    if dicom.is_dicom(start):
+        return _Decoded(dicom.decode(file, MAX_PIXELS))
+    if heic.is_heic(start):
+        return _Decoded(heic.decode(file, MAX_PIXELS))
+    try:
+        with _WARNINGS_TURN, warnings.catch_warnings():
+            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+            image: Image.Image = Image.open(file, formats=_FORMATS)
+    except Image.DecompressionBombError as error:
+        raise too_many_pixels(MAX_PIXELS) from error
+    except UnidentifiedImageError as error:
+        raise ImageError("not a JPEG, PNG, TIFF, BMP, WebP, HEIC or DICOM image, or its header is damaged") from error
+    if image.width * image.height > MAX_PIXELS:
+        raise too_many_pixels(MAX_PIXELS)
+    width = image.width
+    if min_side:
+        image.draft(None, (min_side, min_side))
+    reduction = round(width / image.width)
+    ImageOps.exif_transpose(image, in_place=True)
+    return _Decoded(image, reduction, _quantisation(image))
+
+
+def _from_array(pixels: NDArray[np.uint8], channels: Channels) -> Image.Image:
+    if pixels.dtype != np.uint8 or not pixels.size or not (pixels.ndim == 2 or pixels.shape[2:] in ((3,), (4,))):
+        raise ImageError(f"an array must be uint8 and (height, width, 3), not {pixels.dtype} {pixels.shape}")
+    if channels == "bgr" and pixels.ndim == 3:
+        pixels = pixels[..., [2, 1, 0, 3][: pixels.shape[2]]]
+    return Image.fromarray(pixels)
+
+
+def _framed(decoded: _Decoded, spec: InputSpec, region: Box | None, path: str | None) -> InputImage:
+    image = decoded.image
+    profile, display_p3 = image.info.get("icc_profile"), image.info.get("display_p3")
+    if region:
+        if min(region[:2]) < 0 or region[2] > image.width or region[3] > image.height:
+            raise UsageError(f"roi {region} reaches outside {path or 'the image'}, of {image.width} x {image.height}")
+        image = image.crop(region)
+    image = _opaque(_eight_bit(image))
+    if spec.surround is Surround.CROP and (field := field_box(image)) != (0, 0, *image.size):
+        image = image.crop(field)
+    pixels = np.asarray(_srgb(spec.resize(image), profile))
+    pixels = heic.p3_to_srgb(pixels) if display_p3 else pixels
+    (left, top, right, bottom), (width, height) = spec.place(image.size)
+    if pixels.shape != spec.shape:
+        room = (spec.height - height, spec.width - width, 0)
+        pixels = np.pad(pixels, [(spare // 2, spare - spare // 2) for spare in room])
+    magnification = max(width / (right - left), height / (bottom - top)) / decoded.reduction
+    frame = (image.width * decoded.reduction, image.height * decoded.reduction)
+    return InputImage(pixels, path, frame, magnification, decoded.quantisation)
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    if image.mode == "F":
+        raise ImageError("floating-point pixels have no known range; save it with 8 or 16 bits")
+    if not image.mode.startswith("I"):
+        return image
+    levels = np.asarray(image)
+    if levels.min() < 0 or levels.max() > 65535:
+        raise ImageError("signed or 32-bit pixels have no known range; save it with 8 or 16 bits")
+    if 0 < levels.max() < 4096:
+        raise ImageError("a 16-bit file that holds 12-bit or darker data; scale it to the full range")
+    grey = Image.fromarray(((levels.astype(np.uint32) + 128) // 257).astype(np.uint8))
+    if "transparency" in image.info:
+        grey.putalpha(Image.fromarray(levels != image.info["transparency"]))
+    return grey
+
+
+def _opaque(image: Image.Image) -> Image.Image:
+    mode = "L" if image.mode in ("1", "L", "LA") else "CMYK" if image.mode == "CMYK" else "RGB"
+    if image.has_transparency_data:
+        layer = image if image.mode == "RGBA" else image.convert("RGBA")
+        image = Image.new("RGB", image.size, "white")
+        image.paste(layer, mask=layer)
+    return image if image.mode == mode else image.convert(mode)
+
+
+def _srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    if profile:
+        from PIL import ImageCms
+
+        try:
+            source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+            # Editors leave an RGB profile on a picture that they turn grey.
+            if source.profile.xcolor_space.strip() == "RGB":
+                image = image.convert("RGB")
+            image = ImageCms.profileToProfile(image, source, ImageCms.createProfile("sRGB"), outputMode="RGB") or image
+        except (OSError, ImageCms.PyCMSError) as error:
+            raise ImageError(f"its colour profile cannot be applied ({error}); save it as sRGB") from error
+    return image if image.mode == "RGB" else image.convert("RGB")

@@ -1,0 +1,1 @@
+"""Opening a back end and drawing samples on it."""

@@ -1,0 +1,1 @@
+"""What each sample is, and when to stop drawing them."""

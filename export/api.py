@@ -1,0 +1,144 @@
+"""From a network that was trained elsewhere to a bundle."""
+
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from torch import nn
+
+from edge_uq.bundle.manifest import Precision
+from edge_uq.bundle.store import Bundle
+from edge_uq.calibration.fitting.measurement import CalibrationImages, of_known_classes, select_held_out
+from edge_uq.data.datasets import class_key, read_labelled
+from edge_uq.data.grouping import group_images
+from edge_uq.data.label_files import USUAL_COLUMNS, Columns
+from edge_uq.data.splits import Split, SplitFingerprints, select
+from edge_uq.decision.thresholds import DEFAULT_MAX_ERROR
+from edge_uq.errors import ExportError, UsageError
+from edge_uq.export.bundling.options import ExportOptions
+from edge_uq.export.bundling.writer import Model, write_bundle
+from edge_uq.export.importers.description import ModelDescription
+from edge_uq.export.importers.onnx_models import OnnxClassifier
+from edge_uq.export.importers.torch_models import import_module
+from edge_uq.progress import ProgressCallback, format_names, silent
+from edge_uq.runtime.registry import BackendName, Engine
+from edge_uq.sampling.methods import DEFAULT_T, Method
+from edge_uq.views import ViewRanges
+
+log = logging.getLogger(__name__)
+
+_Path = str | os.PathLike[str]
+
+
+def export(
+    module: nn.Module | _Path,
+    out: _Path,
+    *,
+    classes: Sequence[str],
+    data: _Path | None = None,
+    training_data: _Path | None = None,
+    method: Method | str | None = None,
+    size: int | tuple[int, int] | None = None,
+    fit: str | None = None,
+    interpolation: str | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    channels: str | None = None,
+    crop: float | None = None,
+    upright: bool = False,
+    views: ViewRanges | None = None,
+    features: str | None = None,
+    stages: Sequence[str] = (),
+    critical: Sequence[str] | None = None,
+    max_error: float = DEFAULT_MAX_ERROR,
+    T: int = DEFAULT_T,
+    precision: str = "fp32",
+    engine: str = "onnx",
+    backend: str = "auto",
+    columns: Columns = USUAL_COLUMNS,
+    track: ProgressCallback = silent,
+) -> Bundle:
+    """Export a PyTorch classifier, or the ONNX file of one, and return the bundle `out`. The module is not changed.
+
+    It takes (N, 3, height, width), as (level / 255 - mean) / std, and gives a score for each of `classes`, in that
+    order. `data` is labelled images that did not train it; without them the bundle refers every image. `method` is
+    `both` by default, and `tta` for an ONNX file. docs/own-models.md describes the rest.
+    """
+    if not isinstance(module, nn.Module | str | os.PathLike):
+        raise UsageError(f"export takes a torch.nn.Module or an ONNX file's path, not a {type(module).__name__}")
+    described = ModelDescription(
+        classes=classes,
+        size=size,
+        fit=fit,
+        interpolation=interpolation,
+        mean=mean,
+        std=std,
+        channels=channels,
+        crop=crop,
+        upright=upright,
+        views=views,
+        features=features,
+        stages=stages,
+        training_data=Path(training_data) if training_data else None,
+    )
+    options = ExportOptions(
+        Path(out),
+        Method.named(method or (Method.BOTH if isinstance(module, nn.Module) else Method.TTA)),
+        data=Path(data) if data else None,
+        columns=columns,
+        critical=critical,
+        max_error=max_error,
+        T=T,
+        precision=Precision.named(precision),
+        engine=Engine.named(engine),
+        backend=BackendName.named(backend),
+    )
+    return export_model(module if isinstance(module, nn.Module) else Path(module), described, options, track)
+
+
+def export_model(
+    module: nn.Module | Path, described: ModelDescription, options: ExportOptions, track: ProgressCallback = silent
+) -> Bundle:
+    """Do `export`'s work, from typed options."""
+    source, method = OnnxClassifier(module) if isinstance(module, Path) else module, options.method
+    if isinstance(source, OnnxClassifier):
+        if method.varies_masks:
+            raise ExportError(
+                f"an ONNX file has lost its dropout, so it cannot serve {method}; use method tta or single"
+            )
+        described = described.over(ModelDescription(size=source.size))
+    if method is Method.BSM:
+        raise ExportError("bsm is for runs that edge-uq trained so; use method single, which is the same one pass")
+    classes, spec, views = described.class_names(), described.input_spec(), described.view_ranges()
+    log.info("preprocessing: %s, crop %g", spec, described.crop or 1)
+    options.check(classes)
+    if described.training_data and not options.data:
+        raise UsageError("training images cannot calibrate a network; give other labelled images as data too")
+    images, seen = _images(options.data, described, options.columns, track) if options.data else (None, {})
+    options.check_images(images)
+    network = (
+        source.network(described) if isinstance(source, OnnxClassifier) else import_module(source, described, method)
+    )
+    write_bundle(Model([network], classes, spec, views, method.contains, seen), options, images, None, track)
+    return Bundle.open(options.out)
+
+
+def _images(
+    data: Path, described: ModelDescription, columns: Columns, track: ProgressCallback
+) -> tuple[CalibrationImages, SplitFingerprints]:
+    """Return the images that calibrate and that trained the network, and their fingerprints."""
+    classes = described.class_names()
+    offered = of_known_classes(group_images(read_labelled(data, columns), track), classes, data)
+    train = select(offered, Split.TRAIN, {}).images
+    if path := described.training_data:
+        train += of_known_classes(group_images(read_labelled(path, columns), track), classes, path)
+    lesions = {image.example.lesion for image in train} - {""}
+    met = [*train, *(image for image in offered if image.example.lesion in lesions)]
+    seen = {Split.TRAIN: list(dict.fromkeys(image.fingerprint.hex() for image in met))}
+    held = select_held_out(offered, seen, data)
+    trained_classes = {class_key(image.example.label) for image in train or held}
+    if absent := sorted({class_key(image.example.label) for image in held} - trained_classes):
+        log.warning("no training image is of class %s, whose images will look unfamiliar", format_names(absent))
+    seen[Split.CALIBRATION] = [image.fingerprint.hex() for image in held]
+    return CalibrationImages(held, train), seen

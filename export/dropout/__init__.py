@@ -1,0 +1,1 @@
+"""Turning dropout into mask inputs, for Monte Carlo dropout."""

@@ -1,0 +1,89 @@
+"""What the changes to an ONNX graph have in common."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import ArrayLike, NDArray
+from onnx import NodeProto, helper, numpy_helper
+
+# From opset 20, TensorRT takes GridSample's `linear` for nearest-neighbour.
+OPSET = 18
+_IR_VERSION = 8
+OUTPUTS = ("row_logits", "row_features", "row_statistics")
+RANDOM = {"Dropout", "Bernoulli", "Multinomial"} | {
+    f"Random{k}{s}" for k in ("Normal", "Uniform") for s in ("", "Like")
+}
+
+
+def as_model(graph: onnx.GraphProto) -> onnx.ModelProto:
+    opsets = [helper.make_opsetid("", OPSET)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="edge-uq")
+
+
+class Builder:
+    """Appends nodes to a graph. An input that is no name becomes a constant, float32 or int64."""
+
+    def __init__(self, graph: onnx.GraphProto, prefix: str) -> None:
+        self.graph = graph
+        self._names = (f"{prefix}/{number}" for number in itertools.count())
+
+    def __call__(self, operator: str, *inputs: ArrayLike, output: str | None = None, **attributes: Any) -> str:
+        (made,) = self.several(operator, 1, *inputs, **attributes)
+        self.graph.node[-1].output[0] = output or made
+        return output or made
+
+    def several(self, operator: str, outputs: int, *inputs: ArrayLike, **attributes: Any) -> list[str]:
+        names = [value if isinstance(value, str) else self._constant(np.asarray(value)) for value in inputs]
+        made = [next(self._names) for _ in range(outputs)]
+        self.graph.node.append(helper.make_node(operator, names, made, **attributes))
+        return made
+
+    def _constant(self, values: NDArray[Any]) -> str:
+        kind = np.float32 if values.dtype.kind == "f" else np.int64
+        self.graph.initializer.append(numpy_helper.from_array(values.astype(kind), name := next(self._names)))
+        return name
+
+
+def needed(nodes: Sequence[NodeProto], outputs: Iterable[str], stop_at: Iterable[str] = ()) -> list[NodeProto]:
+    """Return the nodes that `outputs` depend on, in running order."""
+    given = set(stop_at)
+    wanted = set(outputs) - given
+    kept = []
+    for node in reversed(nodes):
+        if wanted.intersection(node.output):
+            kept.append(node)
+            wanted.update(set(node.input) - given - {""})
+    return kept[::-1]
+
+
+def renamed(node: NodeProto, names: dict[str, str]) -> NodeProto:
+    copy = NodeProto()
+    copy.CopyFrom(node)
+    copy.ClearField("name")
+    copy.input[:] = [names.get(name, name) for name in node.input]
+    copy.output[:] = [names.get(name, name) for name in node.output]
+    return copy
+
+
+def replace_nodes(graph: onnx.GraphProto, nodes: Sequence[NodeProto]) -> None:
+    """Give the graph these nodes, less those that no output needs, and drop the tensors that none reads."""
+    kept = [renamed(node, {}) for node in needed(nodes, [output.name for output in graph.output])]
+    used = {name for node in kept for name in node.input}
+    for position in reversed(range(len(graph.initializer))):
+        if graph.initializer[position].name not in used:
+            del graph.initializer[position]
+    del graph.node[:]
+    graph.node.extend(kept)
+
+
+def trunk(graph: onnx.GraphProto) -> list[NodeProto]:
+    """Return the nodes from the views to the last layer's input: those that may run at a lower precision."""
+    reached, nodes = {"views"}, []
+    for node in needed(graph.node, ["row_features"]):
+        if reached.intersection(node.input):
+            reached.update(node.output)
+            nodes.append(node)
+    return nodes

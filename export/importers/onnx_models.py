@@ -1,0 +1,216 @@
+"""A user's ONNX classifier, made ready for a bundle. Its dropout is gone, so it serves `tta` and `single`."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.inliner
+from onnx import TensorProto, helper, numpy_helper
+
+from edge_uq.arrays import Floats
+from edge_uq.backends.onnx_runtime import CPU, open_session
+from edge_uq.errors import BackendError, ExportError, UsageError
+from edge_uq.export.bundling.writer import ExportedNetwork
+from edge_uq.export.dropout.masked_network import MAX_FEATURES, VARIANCE_FLOOR
+from edge_uq.export.dropout.probing import EARLY_STAGES, is_feature_map
+from edge_uq.export.graph.editing import OPSET, OUTPUTS, RANDOM, Builder, as_model, needed, replace_nodes
+from edge_uq.export.graph.from_torch import folded
+from edge_uq.export.importers.description import ModelDescription
+from edge_uq.export.importers.output_kind import MIN_PROBABILITY, OutputKind
+from edge_uq.imaging.input_spec import InputSpec
+from edge_uq.progress import format_names
+
+_PREFIX = "own/"
+
+_Shapes = dict[str, list[int]]
+
+
+class OnnxClassifier:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        try:
+            self._model = onnx.load(path)
+        except OSError:
+            raise
+        except Exception as error:  # protobuf's and ONNX's errors share no narrower base.
+            raise ExportError(
+                f"{path}: not a whole ONNX file ({error}); copy it again, with any weights file"
+            ) from error
+        graph = self._model.graph
+        inputs = [value for value in graph.input if value.name not in {tensor.name for tensor in graph.initializer}]
+        if len(inputs) != 1 or len(graph.output) != 1:
+            raise ExportError(f"{path}: has {len(inputs)} inputs and {len(graph.output)} outputs; it needs one of each")
+        self._input, tensor = inputs[0].name, inputs[0].type.tensor_type
+        self._batch, *rest = [dim.dim_value for dim in tensor.shape.dim] or [0]
+        self._planes_first = rest[:1] == [3]
+        sides = rest[1:] if self._planes_first else rest[:-1]
+        if tensor.elem_type != TensorProto.FLOAT or len(rest) != 3 or 3 not in (rest[0], rest[-1]):
+            raise ExportError(f"{path}: its input must be float32, (N, 3, height, width) or (N, height, width, 3)")
+        self.size = (sides[0], sides[1]) if min(sides) > 0 else None
+
+    def network(self, described: ModelDescription) -> ExportedNetwork:
+        """Return the file as a graph from views to logits, features and statistics."""
+        spec, normalisation, classes = described.input_spec(), described.normalisation(), len(described.class_names())
+        features, stages, size = described.features, described.stages or (), f"{spec.height}x{spec.width}"
+        if self.size and self.size != (spec.height, spec.width):
+            raise UsageError(f"{self._path} takes {self.size[0]}x{self.size[1]} px, not {size}")
+        graph = self._any_batch(spec)
+        session, (mean, std) = open_session(self._path, CPU), normalisation.in_levels()
+
+        def original(views: Floats) -> Floats:
+            planes = (views.transpose(0, 3, 1, 2)[:, normalisation.order] - mean) / std
+            given = planes if self._planes_first else planes.transpose(0, 2, 3, 1)
+            try:
+                rows = [session.run(None, {self._input: one[None].repeat(max(self._batch, 1), 0)})[0] for one in given]
+            except Exception as error:  # ONNX Runtime's errors share no narrower base.
+                raise BackendError(f"{self._path}: does not run at {size} px: {error}") from error
+            return np.stack([row[0].ravel() for row in rows])
+
+        kind = OutputKind.of(original, spec, classes)
+        op, body, scores = Builder(graph, "adapter"), list(graph.node), graph.output[0].name
+        shapes = _shapes(graph)
+        last = [node for node in needed(body, [scores]) if node.op_type in ("Gemm", "MatMul", "Conv")]
+        if not (last or features):
+            raise ExportError(f"{self._path}: has no Gemm, MatMul or Conv to take features from; name a tensor")
+        chosen = _named(features, shapes) if features else last[-1].input[0]
+        watched = [_named(name, shapes) for name in stages] or _early_maps(body, shapes, spec)
+
+        planes = op("Transpose", "views", perm=[0, 3, 1, 2])
+        ordered = op("Gather", planes, normalisation.order, axis=1) if normalisation.channels == "bgr" else planes
+        scaled = op("Div", op("Sub", ordered, mean), std)
+        op("Transpose", scaled, perm=[0, 1, 2, 3] if self._planes_first else [0, 2, 3, 1], output=_PREFIX + self._input)
+        before = list(graph.node)[len(body) :]
+        _add_logits(op, scores, kind, classes)
+        _add_features(op, chosen, shapes, spec)
+        statistics = [_statistics(op, name, shapes[name], spec) for name in watched] or [
+            _statistics(op, planes, [0, 3, spec.height, spec.width], spec)
+        ]
+        op("Concat", *statistics, axis=1, output=OUTPUTS[2])
+        del graph.input[:], graph.output[:], graph.value_info[:]
+        graph.input.append(helper.make_tensor_value_info("views", TensorProto.FLOAT, ["V", *spec.shape]))
+        graph.output.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, ["V", None]) for name in OUTPUTS)
+        replace_nodes(graph, [*before, *body, *list(graph.node)[len(body) + len(before) :]])
+        provenance: dict[str, str | int | float] = {
+            "arch": self._path.name,
+            "features": chosen.removeprefix(_PREFIX),
+            "stages": " ".join(name.removeprefix(_PREFIX) for name in watched) or "the picture itself",
+        }
+        graph = folded(graph)
+        if self._batch > 0 and not _takes_any_batch(graph, spec):
+            raise ExportError(
+                f"{self._path}: its batch size of {self._batch} is built into its layers; "
+                "export it with a dynamic batch size, or give edge-uq the PyTorch model"
+            )
+        return ExportedNetwork(graph, (), provenance, lambda views, _: kind.logits(original(views)))
+
+    def _any_batch(self, spec: InputSpec) -> onnx.GraphProto:
+        """The graph at our opset, with names that cannot clash with ours, and any fixed batch size set free."""
+        model = onnx.inliner.inline_local_functions(self._model)
+        for node in model.graph.node:
+            branches = any(attribute.type == onnx.AttributeProto.GRAPH for attribute in node.attribute)
+            if node.domain not in ("", "ai.onnx") or branches or node.op_type in RANDOM - {"Dropout"}:
+                raise ExportError(
+                    f"{self._path}: node {node.name or node.output[0]} ({node.op_type}) is random, branches, or is "
+                    "not standard ONNX, and cannot go into a bundle"
+                )
+        try:
+            model = onnx.shape_inference.infer_shapes(model)
+            model = onnx.inliner.inline_selected_functions(model, [("", "Gelu")], inline_schema_functions=True)
+            model = onnx.version_converter.convert_version(model, OPSET)
+        except Exception as error:  # The converter raises several built-in types.
+            cause = str(error).rpartition("failed: ")[2]
+            raise ExportError(
+                f"{self._path}: cannot be brought to opset {OPSET} ({cause}); export it at that"
+            ) from error
+        graph = model.graph
+        dims = [
+            self._batch if self._batch > 0 else "V",
+            *((3, spec.height, spec.width) if self._planes_first else spec.shape),
+        ]
+        del graph.input[:], graph.value_info[:]
+        graph.input.append(helper.make_tensor_value_info(self._input, TensorProto.FLOAT, dims))
+        graph = onnx.compose.add_prefix_graph(folded(graph), _PREFIX)
+        for node in (node for node in graph.node if node.op_type == "Dropout"):
+            raise ExportError(
+                f"{self._path}: node {node.name} is dropout in training mode; export it in evaluation mode"
+            )
+        if self._batch > 0:
+            _free_batch(graph, self._batch)
+        return graph
+
+
+def _free_batch(graph: onnx.GraphProto, batch: int) -> None:
+    """Let each Reshape that keeps the batch size copy it. The parity check shows whether that was enough."""
+    shapes, constants = _shapes(graph), {tensor.name: tensor for tensor in graph.initializer}
+    for node in graph.node:
+        if node.op_type == "Reshape" and node.input[1] in constants and node.input[0] not in constants:
+            wanted = numpy_helper.to_array(constants[node.input[1]])
+            if wanted[:1].tolist() == shapes.get(node.input[0], [])[:1] == [batch]:
+                node.input[1] = f"{node.output[0]}.shape"
+                graph.initializer.append(numpy_helper.from_array(np.r_[0, wanted[1:]].astype(np.int64), node.input[1]))
+                del node.attribute[:]
+
+
+def _takes_any_batch(graph: onnx.GraphProto, spec: InputSpec) -> bool:
+    views = np.zeros((7, *spec.shape), np.float32)
+    try:
+        outputs = open_session(as_model(graph).SerializeToString(), CPU).run(None, {"views": views})
+    except Exception:  # ONNX Runtime's errors share no narrower base.
+        return False
+    return all(len(output) == len(views) for output in outputs)
+
+
+def _shapes(graph: onnx.GraphProto) -> _Shapes:
+    """Of the float tensors that depend on the picture, and whose sizes after the batch are known."""
+    reached = {graph.input[0].name}
+    for node in graph.node:
+        reached.update(node.output if reached.intersection(node.input) else ())
+    described = onnx.shape_inference.infer_shapes(as_model(graph), data_prop=True).graph
+    tensors = {value.name: value.type.tensor_type for value in (*described.input, *described.value_info)}
+    found = {n: [d.dim_value for d in t.shape.dim] for n, t in tensors.items() if t.elem_type == TensorProto.FLOAT}
+    return {name: shape for name, shape in found.items() if name in reached and len(shape) > 1 and all(shape[1:])}
+
+
+def _named(name: str, shapes: _Shapes) -> str:
+    if _PREFIX + name not in shapes:
+        known = format_names((known.removeprefix(_PREFIX) for known in reversed(shapes)), 8)
+        raise UsageError(f"the graph has no tensor of known shape called {name}; its last are {known}")
+    return _PREFIX + name
+
+
+def _early_maps(nodes: Sequence[onnx.NodeProto], shapes: _Shapes, spec: InputSpec) -> list[str]:
+    """What the last convolution to read each of the first resolutions is given."""
+    read = [node.input[0] for node in nodes if node.op_type == "Conv" and len(shapes.get(node.input[0], ())) == 4]
+    return list({shapes[name][2]: name for name in read if 1 < shapes[name][2] < spec.height}.values())[:EARLY_STAGES]
+
+
+def _by_channel(op: Builder, name: str, shape: list[int], spec: InputSpec) -> tuple[str, int]:
+    """(N, channels, positions), and the number of channels."""
+    if is_feature_map(shape, spec):
+        return op("Reshape", name, [0, shape[1], -1]), shape[1]
+    return op("Transpose", op("Reshape", name, [0, -1, shape[-1]]), perm=[0, 2, 1]), shape[-1]
+
+
+def _add_logits(op: Builder, scores: str, kind: OutputKind, classes: int) -> None:
+    scores = op("Reshape", scores, [-1, 1 if kind.one_column else classes])
+    if kind.one_column:
+        scores = op("Concat", op("Sub", 1.0, scores) if kind.probabilities else op("Mul", scores, 0.0), scores, axis=1)
+    op("Identity", op("Log", op("Max", scores, MIN_PROBABILITY)) if kind.probabilities else scores, output=OUTPUTS[0])
+
+
+def _add_features(op: Builder, name: str, shapes: _Shapes, spec: InputSpec) -> None:
+    if name not in shapes:
+        raise ExportError(f"the size of {name.removeprefix(_PREFIX)} is not known; name another tensor as the features")
+    maps, width = _by_channel(op, name, shapes[name], spec)
+    run = math.ceil(width / MAX_FEATURES)
+    pooled = op("Pad", op("ReduceMean", maps, [2], keepdims=0), [0, 0, 0, -width % run])
+    op("ReduceMean", op("Reshape", pooled, [-1, math.ceil(width / run), run]), [2], keepdims=0, output=OUTPUTS[1])
+
+
+def _statistics(op: Builder, name: str, shape: list[int], spec: InputSpec) -> str:
+    maps, _ = _by_channel(op, name, shape, spec)
+    mean, square = (op("ReduceMean", values, [2], keepdims=0) for values in (maps, op("Mul", maps, maps)))
+    variance = op("Add", op("Relu", op("Sub", square, op("Mul", mean, mean))), VARIANCE_FLOOR)
+    return op("Concat", mean, op("Mul", op("Log", variance), 0.5), axis=1)

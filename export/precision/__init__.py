@@ -1,0 +1,1 @@
+"""FP16, INT8 and the gate that they must pass."""

@@ -1,0 +1,113 @@
+"""Choosing INT8 ranges and layers, from views of training images."""
+
+import copy
+import logging
+from collections.abc import Collection, Iterator, Sequence
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from edge_uq.arrays import Floats
+from edge_uq.backends.onnx_runtime import CPU, open_session
+from edge_uq.backends.thread_pool import ThreadPool
+from edge_uq.data.datasets import Example
+from edge_uq.errors import ExportError
+from edge_uq.export.graph.editing import as_model
+from edge_uq.export.precision.qdq import LEVELS, quantisable, range_sources, to_int8
+from edge_uq.imaging.input_spec import InputSpec
+from edge_uq.imaging.loading import load_input_image
+from edge_uq.progress import ProgressCallback
+from edge_uq.sampling.masks import MaskSpec
+from edge_uq.views import DIMENSIONS, ViewRanges, make_views, render
+
+log = logging.getLogger(__name__)
+
+_RANGE_VIEWS, _TRIAL_VIEWS = 128, 24
+_BINS = 2048
+# The logits' error, as a share of their spread over the classes. At 0.05, a ResNet-18 failed the gate.
+_MAX_NOISE = 0.04
+
+
+def quantise(
+    graph: onnx.GraphProto,
+    masks: Sequence[MaskSpec],
+    training: Sequence[Example],
+    input_spec: InputSpec,
+    ranges: ViewRanges,
+    track: ProgressCallback,
+) -> tuple[onnx.GraphProto, str]:
+    """Return a copy with its convolutions in INT8, but for those that disturb the logits most; and their number."""
+    layers = [node.output[0] for node in quantisable(graph)]
+    if not layers:
+        raise ExportError("INT8 is for convolutions, and this network has none; use --precision fp16")
+    rng = np.random.default_rng(0)
+    chosen = np.resize(rng.permutation(len(training)), _RANGE_VIEWS)
+    views = make_views(ranges, rng.random((_RANGE_VIEWS, DIMENSIONS)), input_spec.aspect)
+    no_dropout = {spec.name: np.ones((1, *spec.shape), np.float32) for spec in masks}
+    feeds = [
+        {
+            "views": render(load_input_image(training[image].path, input_spec).pixels, views[place : place + 1]),
+            **no_dropout,
+        }
+        for place, image in enumerate(chosen.tolist())
+    ]
+    wanted = {name for subset in (layers, *([one] for one in layers)) for name in range_sources(graph, subset)}
+    limits, means = _ranges(graph, sorted(wanted), feeds)
+
+    exact = _logits(graph, feeds)
+
+    def noise(subset: Collection[str], count: int) -> float:
+        found = _logits(to_int8(graph, subset, limits, means), feeds[:count])
+        return float(np.sqrt(np.mean((found - exact[:count]) ** 2) / np.mean(exact[:count] ** 2)))
+
+    kept = layers
+    if not noise(layers, _RANGE_VIEWS) <= _MAX_NOISE:
+        alone = {layer: noise([layer], _TRIAL_VIEWS) for layer in track(layers, "Finding the sensitive layers")}
+        calmest = sorted(layers, key=alone.__getitem__)
+        quiet, loud = 1, len(layers)
+        while loud - quiet > 1:
+            middle = (quiet + loud) // 2
+            quiet, loud = (middle, loud) if noise(calmest[:middle], _RANGE_VIEWS) <= _MAX_NOISE else (quiet, middle)
+        kept = calmest[:quiet]
+    return to_int8(graph, kept, limits, means), f"{len(kept)} of {len(layers)} convolutions"
+
+
+def min_error_range(counts: Floats, largest: float) -> float:
+    """Return the clipping limit with the least squared error, for a histogram of magnitudes from 0 to `largest`."""
+    centres = (np.arange(len(counts)) + 0.5) * largest / len(counts)
+    limits = np.linspace(0.05, 1, 96)[:, None] * largest
+    errors = np.where(centres > limits, (centres - limits) ** 2, (limits / LEVELS) ** 2 / 12)
+    return float(limits[(errors * counts).sum(axis=1).argmin(), 0])
+
+
+def _ranges(
+    graph: onnx.GraphProto, names: list[str], feeds: list[dict[str, Floats]]
+) -> tuple[dict[str, float], dict[str, Floats]]:
+    watched = copy.deepcopy(graph)
+    watched.output.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in names)
+    session = open_session(as_model(watched).SerializeToString(), CPU)
+
+    def tensors() -> Iterator[tuple[str, Floats]]:
+        for feed in feeds:
+            yield from zip(names, session.run(names, feed), strict=True)
+
+    largest = dict.fromkeys(names, 1e-6)
+    means: dict[str, Floats] = {}
+    for name, values in tensors():
+        largest[name] = max(largest[name], float(np.abs(values).max()))
+        means[name] = means.get(name, 0) + values.reshape(values.shape[1], -1).mean(axis=1) / len(feeds)
+    counts = {name: np.zeros(_BINS) for name in names}
+    for name, values in tensors():
+        # Zeros are exact at any scale, and half of a ReLU's output.
+        magnitudes = np.abs(values[values != 0])
+        counts[name] += np.bincount((magnitudes * ((_BINS - 1) / largest[name])).astype(np.intp), minlength=_BINS)
+    return {name: min_error_range(counts[name], largest[name]) for name in names}, means
+
+
+def _logits(graph: onnx.GraphProto, feeds: list[dict[str, Floats]]) -> Floats:
+    """Less their mean, which no probability depends on."""
+    session = open_session(as_model(graph).SerializeToString(), CPU)
+    with ThreadPool() as pool:
+        logits = np.concatenate(list(pool.map(lambda feed: session.run(["row_logits"], feed)[0], feeds)))
+    return logits - logits.mean(axis=1, keepdims=True)

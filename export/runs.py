@@ -1,0 +1,125 @@
+"""From runs to a bundle."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from edge_uq.bundle.store import Bundle
+from edge_uq.calibration.fitting.measurement import CalibrationImages
+from edge_uq.data.datasets import class_numbers, read_collections
+from edge_uq.data.grouping import group_images
+from edge_uq.data.label_files import USUAL_COLUMNS
+from edge_uq.data.splits import Split, SplitFingerprints, known_splits, select
+from edge_uq.errors import DataError, ExportError, UsageError
+from edge_uq.export.bundling.calibration_cache import load_cache, save_cache
+from edge_uq.export.bundling.options import ExportOptions
+from edge_uq.export.bundling.writer import ExportedNetwork, Model, write_bundle
+from edge_uq.export.dropout.masked_network import MaskedNetwork
+from edge_uq.export.dropout.probing import EARLY_STAGES
+from edge_uq.export.graph.from_torch import to_onnx
+from edge_uq.progress import ProgressCallback, silent
+from edge_uq.sampling.methods import Method
+from edge_uq.training.runs import Run
+
+log = logging.getLogger(__name__)
+
+
+def export_runs(runs: Sequence[Run], options: ExportOptions, track: ProgressCallback = silent) -> Bundle:
+    """Export one run, or several as an ensemble, and return the bundle, calibrated at every T up to the options'."""
+    first, method = runs[0].record, options.method
+    _check_runs(runs, method)
+    options.check(first.classes)
+    masked = [masked_network(run, method) for run in runs]
+    images = _find_images(runs[0], options, track)
+    options.check_images(images)
+    stored = load_cache(runs[0].folder, needed=not images) if len(runs) == 1 else None
+    all_bsm = all(run.record.recipe.loss == "bsm" for run in runs)
+    model = Model(
+        members=list(map(_member, runs, masked)),
+        classes=first.classes,
+        input=masked[0].input_spec if len({one.input_spec for one in masked}) == 1 else first.recipe.input_spec,
+        views=first.recipe.views,
+        methods=tuple(dict.fromkeys([method, *method.contains, *[Method.BSM] * all_bsm])),
+        seen=_seen(runs),
+    )
+    measured = write_bundle(model, options, images, stored, track)
+    if measured and len(runs) == 1:
+        save_cache(runs[0].folder, measured, stored)
+    return Bundle.open(options.out)
+
+
+def _find_images(run: Run, options: ExportOptions, track: ProgressCallback) -> CalibrationImages | None:
+    """Return the run's own images, recognised by their fingerprints, in `options.data` or where it was trained."""
+    record = run.record
+    sets = [options.data] if options.data else list(map(Path, record.data))
+    if not options.data and not (sets and all(path.exists() for path in sets)):
+        return None
+    columns = record.columns if options.columns == USUAL_COLUMNS else options.columns
+    images, data = group_images(read_collections(sets, columns), track), ", ".join(map(str, sets))
+    numbers = class_numbers([image.example for image in images], record.classes)
+    met = known_splits(images, record.seen)
+    own = [image for image, number, split in zip(images, numbers, met, strict=True) if number >= 0 and split]
+    found = {}
+    for split in (Split.TRAIN, Split.CALIBRATION):
+        found[split], expected = select(own, split, record.seen).images, len(record.split[split])
+        if not found[split]:
+            raise DataError(f"{data}: holds none of the run's {expected} {split} images; point --data at them")
+        if len(found[split]) < expected:
+            log.warning("%s: holds only %d of the run's %d %s images", data, len(found[split]), expected, split)
+    return CalibrationImages(found[Split.CALIBRATION], found[Split.TRAIN])
+
+
+def _check_runs(runs: Sequence[Run], method: Method) -> None:
+    first = runs[0].record
+    for position, run in enumerate(runs):
+        record = run.record
+        if method is Method.BSM and record.recipe.loss != "bsm":
+            raise ExportError(
+                f"{run.folder}: trained with loss {record.recipe.loss}, not BSM; "
+                "use --method single, or train with --loss bsm"
+            )
+        alike = {
+            "classes": record.classes == first.classes,
+            "input": record.recipe.input_spec == first.recipe.input_spec,
+            "views": record.recipe.views == first.recipe.views,
+            "calibration images": record.split[Split.CALIBRATION] == first.split[Split.CALIBRATION],
+        }
+        if differing := [name for name, same in alike.items() if not same]:
+            raise UsageError(
+                f"{run.folder} and {runs[0].folder} differ in {' and '.join(differing)}; "
+                "train an ensemble's members on the same data and recipe, each with its own --seed"
+            )
+        if record.weights_sha256 and any(
+            other.record.weights_sha256 == record.weights_sha256 for other in runs[:position]
+        ):
+            raise UsageError(f"{run.folder}: the same weights twice would look like agreement; use another --seed")
+
+
+def masked_network(run: Run, method: Method) -> MaskedNetwork:
+    network = run.network()
+    stages = [(stage.end, stage.channels) for stage in network.stages()[:EARLY_STAGES]]
+    spec = run.record.recipe.input_spec.model_copy(update={"normalisation": network.normalisation})
+    masked = MaskedNetwork(network, stages, spec)
+    if method.varies_masks and not masked.masks:
+        raise ExportError(
+            f"{run.folder}: the network has no dropout, so --method {method} would show a spread that is not there; "
+            "use --method tta, or train with --dropout 0.2"
+        )
+    return masked
+
+
+def _member(run: Run, masked: MaskedNetwork) -> ExportedNetwork:
+    record = run.record
+    log.info("exporting %s (%s)", record.name, record.recipe.arch)
+    provenance: dict[str, str | int | float] = {
+        "run": record.name,
+        "arch": record.recipe.arch,
+        "recipe": record.recipe.name,
+        "loss": record.recipe.loss,
+        "weights_sha256": record.weights_sha256 or "",
+    }
+    return ExportedNetwork(to_onnx(masked), masked.masks, provenance, masked.logits)
+
+
+def _seen(runs: Sequence[Run]) -> SplitFingerprints:
+    return {split: list(dict.fromkeys(known for run in runs for known in run.record.seen[split])) for split in Split}

@@ -1,0 +1,1 @@
+"""A bundle as a single ONNX file."""

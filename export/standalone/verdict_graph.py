@@ -1,0 +1,147 @@
+"""`decision.verdict`, with its measures, distances and image quality, as operators that TensorRT accepts too."""
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from edge_uq.decision import quality
+from edge_uq.decision.mahalanobis import Mahalanobis
+from edge_uq.decision.ood_scores import DISTANCES, OOD_SCORES
+from edge_uq.decision.thresholds import MIN_PROBABILITY
+from edge_uq.decision.verdict import DecisionRule, method_calibration
+from edge_uq.export.graph.editing import Builder
+from edge_uq.imaging.input_spec import InputSpec
+from edge_uq.result import Reason
+from edge_uq.sampling.methods import Method
+
+_FIRST_REASONS = (
+    *quality.FAULTS,
+    Reason.NEW_CAMERA,
+    *(Reason.UNFAMILIAR_IMAGE, Reason.UNFAMILIAR_LESION, Reason.UNFAMILIAR_SPREAD),
+    *(Reason.UNCERTAIN, Reason.CRITICAL_POSSIBLE),
+)
+REASONS = tuple(dict.fromkeys([*_FIRST_REASONS, *(score.reason for score in OOD_SCORES.values())]))
+"""The entries of the `reasons` output. New ones go at the end, so that no host's places move."""
+_FLOAT, _INT = TensorProto.FLOAT, TensorProto.INT32
+
+# `quality.measure`'s four second differences, as kernels.
+_BENDS = np.zeros((4, 3, 3), np.float32)
+_BENDS[:, 1, 1] = -2
+_BENDS[0, 1, ::2] = _BENDS[1, ::2, 1] = _BENDS[2, (0, 2), (0, 2)] = _BENDS[3, (0, 2), (2, 0)] = 1
+
+
+def add_verdict(
+    op: Builder,
+    decision_rule: DecisionRule,
+    method: Method,
+    count: int,
+    spec: InputSpec,
+    samples: str,
+    features: str,
+    statistics: str,
+) -> None:
+    """Add the outputs. Conditions are 0 or 1, and each asks that all is well, so that a NaN fails it."""
+    assert decision_rule.calibration and decision_rule.distances
+    calibration, classes = decision_rule.calibration, len(decision_rule.classes)
+    fitted, _ = method_calibration(calibration, method, count)
+
+    def beyond(value: str | float, limit: str | float) -> str:
+        return op("Cast", op("Not", op("LessOrEqual", value, limit)), to=_FLOAT)
+
+    mean = op("ReduceMean", samples, [0], keepdims=0)
+    label = op("Reshape", op("ArgMax", op("Reshape", mean, [1, -1]), axis=1), [1])
+    measures = _measures(op, samples, mean, count)
+    vectors = {"features": features, "statistics": statistics}
+    distances = {
+        name: _distance(op, one, vectors[DISTANCES[name].of], DISTANCES[name].normalised)
+        for name, one in decision_rule.distances.fitted.items()
+    }
+    out_of_distribution: dict[Reason, str] = {}
+    for name, threshold in decision_rule.ood_thresholds(method, count).items():
+        reason, flag = OOD_SCORES[name].reason, beyond((measures | distances)[name], threshold)
+        out_of_distribution[reason] = op("Max", flag, out_of_distribution.get(reason, flag))
+
+    logits = op("Mul", op("Log", op("Max", mean, MIN_PROBABILITY)), fitted.slope)
+    rescaled = op("Reshape", op("Softmax", op("Add", logits, np.array([fitted.offsets])), axis=1), [-1])
+    confidence = op("Gather", rescaled, label)
+    is_label = op("Cast", op("Equal", np.arange(classes), label), to=_FLOAT)
+    in_set = op(
+        "Max", op("Cast", op("GreaterOrEqual", rescaled, np.array(fitted.conformal_thresholds)), to=_FLOAT), is_label
+    )
+    critical = calibration.policy.is_critical(decision_rule.classes).astype(float)
+
+    scores = _quality(op, spec)
+    faults = {
+        fault: beyond(score, calibration.quality_thresholds.get(fault, 1e9))
+        for fault, score in zip(quality.FAULTS, scores, strict=False)
+    }
+    faults[Reason.TOO_DARK] = op("Max", faults[Reason.TOO_DARK], beyond(float(quality.DARKEST_USABLE), scores[-1]))
+    raised = faults | out_of_distribution
+    raised[Reason.UNCERTAIN] = beyond(fitted.accept_threshold or 2.0, confidence)
+    raised[Reason.CRITICAL_POSSIBLE] = op("ReduceMax", op("Mul", op("Sub", in_set, is_label), critical))
+    fixed = {reason: np.array([float(reason is Reason.NEW_CAMERA and calibration.new_camera)]) for reason in REASONS}
+    reasons = op("Concat", *(raised.get(reason, fixed[reason]) for reason in REASONS), axis=0)
+
+    outputs = {
+        "verdict": (op("Add", op("ReduceMax", reasons), op("Max", *faults.values())), _INT, 1),
+        "label": (label, _INT, 1),
+        "confidence": (confidence, _FLOAT, 1),
+        "probabilities": (mean, _FLOAT, classes),
+        **{name: (value, _FLOAT, 1) for name, value in measures.items()},
+        "ood": (op("Max", *out_of_distribution.values()), _INT, 1),
+        "ood_scores": (op("Concat", *distances.values(), axis=0), _FLOAT, len(distances)),
+        "prediction_set": (in_set, _INT, classes),
+        "reasons": (reasons, _INT, len(REASONS)),
+    }
+    for name, (value, kind, width) in outputs.items():
+        op("Cast", value, to=kind, output=name)
+        op.graph.output.append(helper.make_tensor_value_info(name, kind, [width]))
+
+
+def _measures(op: Builder, samples: str, mean: str, count: int) -> dict[str, str]:
+    """Return each measure as (1,). One sample has no spread, and gets the entropy alone."""
+
+    def entropy(values: str) -> str:
+        return op("Abs", op("ReduceSum", op("Mul", values, op("Log", op("Max", values, 1e-30))), [-1]))
+
+    def overall_mean(values: str) -> str:
+        return op("ReduceMean", op("Reshape", values, [-1]))
+
+    measures = {"entropy": entropy(mean)}
+    if count == 1:
+        return measures
+    apart = op("Sub", samples, mean)
+    likeliest = op.several("TopK", 2, op("Reshape", mean, [1, -1]), [2], axis=1)[1]
+    scores = op("Gather", samples, op("Reshape", likeliest, [2, 1]), axis=1)
+    places = op("Min", op("Floor", op("Mul", scores, 10.0)), 9.0)
+    histograms = op("ReduceMean", op("Cast", op("Equal", places, np.arange(10.0)), to=_FLOAT), [0], keepdims=0)
+    overlap = op("ReduceSum", op("Sqrt", op("ReduceProd", histograms, [0], keepdims=0)))
+    return measures | {
+        "variance": overall_mean(op("Mul", apart, apart)),
+        "bhattacharyya": op("Min", overlap, 1.0),
+        "mutual_information": op("Relu", op("Sub", measures["entropy"], overall_mean(entropy(samples)))),
+    }
+
+
+def _distance(op: Builder, distance: Mahalanobis, point: str, normalised: bool) -> str:
+    point = op("Div", point, op("Max", op("ReduceL2", point), 1e-12)) if normalised else point
+    whitened = op("MatMul", op("Sub", point, distance.origin[None]), distance.whitening.T)
+    return op("ReduceMin", op("ReduceL2", op("Sub", whitened, distance.centres), [1], keepdims=0))
+
+
+def _quality(op: Builder, spec: InputSpec) -> list[str]:
+    """Return `quality.measure`, each score as (1,)."""
+    pixels = op("Reshape", op("Cast", "square", to=_FLOAT), [-1, 3])
+    levels = op("Reshape", pixels, [-1])
+
+    def share_from(values: str, level: int) -> str:
+        return op("ReduceMean", op("Cast", op("GreaterOrEqual", values, float(level)), to=_FLOAT))
+
+    green = op("Reshape", op("Gather", pixels, [1], axis=1), [1, 1, spec.height, spec.width])
+    bends = op("Conv", op("AveragePool", green, kernel_shape=[2, 2], strides=[2, 2]), _BENDS[:, None])
+    return [
+        op("Neg", op("ReduceMean", levels)),
+        share_from(levels, quality.CLIPPED),
+        share_from(op("ReduceMin", pixels, [1], keepdims=0), quality.WHITE),
+        op("Neg", op("ReduceMin", op("ReduceMean", op("Abs", bends), [0, 2, 3], keepdims=0))),
+        op("ReduceMax", levels),
+    ]

@@ -1,0 +1,47 @@
+"""The shipped network through PyTorch on a GPU, against its exported graphs on the CPU."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch_backend import torch_backend
+
+from edge_uq import Method
+from edge_uq.bundle import locations
+from edge_uq.bundle.manifest import GOLDEN_FILE
+from edge_uq.export.runs import masked_network
+from edge_uq.folders import find_images
+from edge_uq.runtime import self_test
+from edge_uq.runtime.sampler import Sampler
+from edge_uq.training.runs import Run
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU that PyTorch sees"),
+]
+
+EXAMPLES = list(find_images(Path(__file__).parents[2] / "examples" / "images"))
+
+
+def on_gpu(bundle, half):
+    masked = masked_network(Run.open(locations.shipped("run")), Method.BOTH)
+    return Sampler(bundle, "torch", [torch_backend(masked, bundle.manifest.networks[0], "cuda", half)])
+
+
+@pytest.mark.parametrize("T", [None, 100])
+def test_it_passes_the_self_test_and_gives_the_cpus_answers(reference, monkeypatch, T):
+    expected = list(reference.predict_many(EXAMPLES, T))
+    monkeypatch.setattr(reference, "sampler", on_gpu(reference.bundle, half=False))
+    assert self_test.error_ratio(reference.sampler, reference.bundle.tensors(GOLDEN_FILE)) <= 1
+    for found, wanted in zip(reference.predict_many(EXAMPLES, T), expected, strict=True):
+        assert (found.label, found.reasons, found.samples) == (wanted.label, wanted.reasons, wanted.samples)
+        assert found.confidence == pytest.approx(wanted.confidence, abs=1e-3)
+
+
+def test_black_white_and_glare_are_finite_in_float16(reference):
+    frames = np.stack([np.full((224, 224, 3), level, np.uint8) for level in (0, 255, 255)])
+    frames[2, :, :40] = 200, 150, 140
+    for drawn in on_gpu(reference.bundle, half=True).draw_many(frames, [Method.BOTH], range(8), 0):
+        np.testing.assert_allclose(drawn.samples[Method.BOTH].sum(axis=1), 1, atol=1e-3)
+        assert np.isfinite([*drawn.features, *drawn.statistics]).all()

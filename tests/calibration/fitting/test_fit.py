@@ -1,0 +1,127 @@
+import numpy as np
+import pytest
+from scipy import spatial, special
+from sklearn.covariance import LedoitWolf
+
+from edge_uq import Method, UsageError
+from edge_uq.calibration import conformal
+from edge_uq.calibration.fitting.fit import fit_calibration
+from edge_uq.calibration.fitting.measurement import CalibrationOutputs
+from edge_uq.calibration.fitting.ood import InDistributionFeatures, fit_mahalanobis
+from edge_uq.calibration.fitting.parzen import parzen_threshold
+from edge_uq.calibration.fitting.policy import make_policy
+from edge_uq.calibration.fitting.scaling import fit_scaling
+from edge_uq.calibration.outputs import DatasetOutputs
+from edge_uq.decision import thresholds
+from edge_uq.decision.mahalanobis import Mahalanobis
+from edge_uq.decision.thresholds import Policy
+
+PRIOR = np.array([0.2, 0.1, 0.7])
+
+
+def balanced_model(count, seed):
+    """Answers that would be calibrated, but for twice the sharpness and the belief that classes are equally common."""
+    rng = np.random.default_rng(seed)
+    labels = rng.choice(3, count, p=PRIOR)
+    return special.softmax(2 * 2 * (2 * np.eye(3)[labels] + rng.normal(size=(count, 3))), axis=1), labels
+
+
+def test_scaling_recovers_the_sharpness_and_the_class_mix():
+    slope, offsets = fit_scaling(*balanced_model(20000, 0))
+    assert slope == pytest.approx(0.5, abs=0.02)
+    assert special.softmax(offsets) == pytest.approx(PRIOR, abs=0.02)
+
+
+def test_calls_of_a_rare_class_get_their_true_precision_as_confidence():
+    scaling, (probabilities, labels) = fit_scaling(*balanced_model(3000, 0)), balanced_model(20000, 1)
+    called = probabilities.argmax(axis=1) == 1
+    precision = (labels[called] == 1).mean()
+    assert probabilities[called, 1].mean() > precision + 0.2
+    confidence = thresholds.confidence(thresholds.rescale(probabilities, *scaling), probabilities.argmax(axis=1))
+    assert confidence[called].mean() == pytest.approx(precision, abs=0.03)
+
+
+def test_an_upper_limit_by_hand():
+    assert [conformal.upper_threshold(np.arange(1.0, count + 1), 0.05) for count in (5, 19, 39, 100)] == [5, 19, 38, 96]
+
+
+def test_conformal_sets_cover_every_class():
+    floors = conformal.conformal_thresholds(*balanced_model(5000, 0), np.array([False, True, False]))
+    probabilities, labels = balanced_model(20000, 1)
+    sets = thresholds.prediction_sets(probabilities, probabilities.argmax(axis=1), floors)
+    assert [sets[labels == label, label].mean() for label in range(3)] == pytest.approx([0.95] * 3, abs=0.02)
+
+
+def test_a_scarce_class_shares_a_quantile_unless_it_is_critical():
+    labels = np.repeat([0, 1, 2], [5, 18, 34])
+    probabilities = np.tile(np.linspace(0.1, 0.66, 57)[:, None], 3)
+    floors = conformal.conformal_thresholds(probabilities, labels, np.array([False, True, False]))
+    assert floors == pytest.approx([0.11, 0, 0.33])
+
+
+def test_the_acceptance_threshold_by_hand():
+    # 0.95 ** 45 is the first power under 0.1; with one error, 77 images are needed.
+    def threshold(count, wrong=()):
+        return conformal.accept_threshold(1 - np.arange(count) / 1000, ~np.isin(np.arange(count), wrong), 0.05)
+
+    assert threshold(44) is None
+    assert threshold(45) == pytest.approx(0.956)
+    assert threshold(76, wrong=[50]) == pytest.approx(0.951)
+    assert threshold(77, wrong=[50]) == pytest.approx(0.924)
+    assert conformal.accept_threshold(np.ones(100), np.arange(100) < 60, 0.05) is None
+
+
+def test_the_error_limit_holds_on_new_images():
+    probabilities, labels = balanced_model(2000, 0)
+    held = CalibrationOutputs({Method.SINGLE: probabilities[:, None]}, labels, {"image": np.zeros(2000)})
+    (fitted,) = fit_calibration(held, ["a", "b", "c"], Policy(critical=(), max_error=0.05)).by_method[Method.SINGLE]
+    probabilities, labels = balanced_model(50000, 1)
+    rescaled = thresholds.rescale(probabilities, fitted.slope, np.array(fitted.offsets))
+    accepted = thresholds.confidence(rescaled, probabilities.argmax(axis=1)) >= fitted.accept_threshold
+    assert 0.03 < (probabilities.argmax(axis=1) != labels)[accepted].mean() < 0.05
+
+
+def test_mahalanobis_agrees_with_scipy_after_storage():
+    rng = np.random.default_rng(0)
+    labels = np.arange(200) % 2
+    points = rng.normal(size=(200, 6)) @ rng.normal(size=(6, 6)) + 5 * labels[:, None]
+    centres = np.array([points[labels == label].mean(axis=0) for label in (0, 1)])
+    precision = LedoitWolf().fit(points - centres[labels]).precision_
+    expected = spatial.distance.cdist(points, centres, "mahalanobis", VI=precision).min(axis=1)
+    stored = Mahalanobis.from_tensors(fit_mahalanobis(points, labels).tensors("x"), "x")
+    assert stored(points) == pytest.approx(expected, rel=1e-3)
+
+
+def test_limits_from_held_out_scores_do_not_flag_new_images_wholesale():
+    rng = np.random.default_rng(0)
+    old, new = (rng.normal(size=(count, 120)) * np.geomspace(1, 0.05, 120) for count in (100, 1000))
+    outputs = DatasetOutputs({}, old, old, np.ones(100))
+    familiar = InDistributionFeatures(outputs, outputs, np.zeros(100, int))
+    distance = familiar.fit().fitted["image"]
+    assert (distance(new) > conformal.upper_threshold(distance(old), 0.05)).mean() > 0.5
+    assert (
+        distance(new) > conformal.upper_threshold(familiar.held_out_scores(range(100))["image"], 0.05)
+    ).mean() < 0.08
+
+
+def test_the_parzen_threshold_is_where_the_densities_cross():
+    rng = np.random.default_rng(0)
+    familiar, field = rng.normal(size=3000), np.r_[rng.normal(size=2000), rng.normal(4, size=1000)]
+    assert parzen_threshold(familiar, field) == pytest.approx(2, abs=0.25)
+    assert parzen_threshold(familiar, familiar - 3) is None
+    assert parzen_threshold(np.zeros(9), field) is None
+
+
+def test_critical_classes_default_to_the_malignant_names():
+    benign = ["nv", "melanocytic nevus", "non-malignant", "bkl", "Benign keratosis", "caramel", "not_melanoma"]
+    malignant = ["MEL", "Basal_Cell_Carcinoma", "actinic keratosis", "1-malignant", "non-melanoma skin cancer"]
+    assert make_policy(benign + malignant, None, 0.05).critical == tuple(malignant)
+    assert make_policy(benign, ["NV"], 0.05).critical == ("nv",)
+    assert make_policy(benign, ["none"], 0.05).critical == ()
+    for critical, max_error, cause in [
+        (None, 0.05, "--critical none"),
+        (["x"], 0.05, "no such class"),
+        (["nv"], 5, "0.05"),
+    ]:
+        with pytest.raises(UsageError, match=cause):
+            make_policy(benign, critical, max_error)

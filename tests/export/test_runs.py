@@ -1,0 +1,125 @@
+import shutil
+
+import numpy as np
+import pytest
+from drawn import blob
+
+from edge_uq import BundleError, Method, Predictor, UsageError
+from edge_uq.backends.onnx_runtime import CPU, open_session
+from edge_uq.bundle.store import Bundle
+from edge_uq.errors import ExportError
+from edge_uq.export import runs, write_standalone
+from edge_uq.export.bundling.calibration_cache import CalibrationCache
+from edge_uq.export.bundling.options import ExportOptions
+from edge_uq.export.graph import from_torch
+from edge_uq.export.runs import export_runs
+from edge_uq.training.pipeline import train
+from edge_uq.training.runs import Run
+
+IMAGE = blob("nv", 1001)
+
+
+@pytest.fixture(autouse=True)
+def trace_each_network_once(monkeypatch, traced={}):  # noqa: B006
+    """Tracing takes seconds, and is tested elsewhere."""
+
+    def to_onnx(masked):
+        key = (masked.masks, *(value.numpy().tobytes() for value in masked.state_dict().values()))
+        if key not in traced:
+            traced[key] = from_torch.to_onnx(masked)
+        return type(traced[key]).FromString(traced[key].SerializeToString())
+
+    monkeypatch.setattr(runs, "to_onnx", to_onnx)
+
+
+@pytest.fixture
+def travelled(run, bundle, tmp_path):
+    """The run on a machine without its images."""
+    folder = shutil.copytree(run.folder, tmp_path / "travelled")
+    run.record.model_copy(update={"data": (str(tmp_path / "gone"),)}).write(folder)
+    return Run.open(folder)
+
+
+def test_a_both_bundle_serves_every_method_at_every_t(bundle):
+    calibration, _ = bundle.calibration("cpu")
+    assert {method: len(fitted) for method, fitted in calibration.by_method.items()} == {
+        "both": 8, "dropout": 8, "tta": 8, "single": 1,
+    }  # fmt: skip
+    assert (calibration.class_counts, calibration.policy.critical) == ((20, 20, 30), ("mel",))
+
+
+@pytest.mark.parametrize("method", [Method.DROPOUT, Method.TTA, Method.SINGLE])
+def test_without_images_an_export_inherits(travelled, predictor, tmp_path, method):
+    bundle = export_runs([travelled], ExportOptions(tmp_path / "out", method, critical=["bkl"]))
+    found, expected = Predictor(bundle.folder).predict(IMAGE, T=8), predictor.predict(IMAGE, T=8, method=method)
+    assert (found.method, found.calibration) == (method, "inherited")
+    assert found.confidence == pytest.approx(expected.confidence)
+    assert bundle.calibration("cpu")[0].policy.critical == ("bkl",)
+    assert Method.BOTH not in bundle.manifest.methods
+
+
+def test_graphs_that_miss_the_golden_outputs_inherit_nothing(travelled, tmp_path):
+    cache = CalibrationCache.read(travelled.folder)
+    cache.golden["features"] = cache.golden["features"] * 1.1
+    cache.write(travelled.folder)
+    result = Predictor(export_runs([travelled], ExportOptions(tmp_path / "out")).folder).predict(IMAGE, T=4)
+    assert (result.calibration, result.verdict, result.reasons) == ("none", "refer", ("uncalibrated",))
+
+
+def test_moved_images_are_found_and_a_lesser_measurement_does_not_replace_the_runs(travelled, data, tmp_path):
+    bundle = export_runs([travelled], ExportOptions(tmp_path / "out", Method.SINGLE, data=data))
+    assert not bundle.calibration("cpu")[0].inherited
+    assert Method.BOTH in CalibrationCache.read(travelled.folder).held.samples
+
+
+@pytest.mark.parametrize("name", ["weights.safetensors", "calibration.safetensors"])
+def test_a_damaged_run_is_refused(travelled, tmp_path, name):
+    (travelled.folder / name).write_bytes((travelled.folder / name).read_bytes()[:-4] + b"oops")
+    with pytest.raises(BundleError, match=f"{name}: .*damaged"):
+        export_runs([travelled], ExportOptions(tmp_path / "out"))
+
+
+def test_an_interrupted_export_leaves_the_old_bundle_whole(run, bundle, bundle_copy):
+    def dying(items, description):
+        if description == "Calibrating":
+            raise KeyboardInterrupt
+        return items
+
+    with pytest.raises(KeyboardInterrupt):
+        export_runs([run], ExportOptions(bundle_copy, Method.TTA), dying)
+    assert Bundle.open(bundle_copy).manifest == bundle.manifest
+    assert list(bundle_copy.parent.iterdir()) == [bundle_copy]
+
+
+def test_a_method_that_the_run_cannot_serve_is_refused(small_data, tiny_recipe, tmp_path):
+    plain = train(small_data, tmp_path / "run", tiny_recipe.changed(epochs=1, dropout=0))
+    for method, cause in [(Method.BOTH, "no dropout"), (Method.DROPOUT, "no dropout"), (Method.BSM, "--loss bsm")]:
+        with pytest.raises(ExportError, match=cause):
+            export_runs([plain], ExportOptions(tmp_path / "out", method))
+
+
+def test_an_ensemble_is_its_members_in_turn(run, data, tiny_recipe, predictor, tmp_path):
+    second = train(data, tmp_path / "second", tiny_recipe.changed(seed=1, epochs=2, loss="bsm"))
+    alone = Predictor(export_runs([second], ExportOptions(tmp_path / "alone", Method.BSM)).folder)
+    together = Predictor(export_runs([run, second], ExportOptions(tmp_path / "together", T=4)).folder)
+    one_each = [alone.predict(IMAGE), predictor.predict(IMAGE, method="single")]
+    result = together.predict(IMAGE, method="single")
+    assert (one_each[0].method, one_each[0].samples, one_each[0].calibration) == ("bsm", 1, "measured")
+    assert (result.samples, result.calibration, result.variance > 0) == (2, "measured", True)
+    assert result.probabilities["nv"] == pytest.approx(np.mean([one.probabilities["nv"] for one in one_each]))
+
+    square = blob("nv", 1001, 32)
+    one_file = open_session(write_standalone(tmp_path / "together", tmp_path / "together.onnx", T=3), CPU)
+    expected = list(together.predict(square, T=3).probabilities.values())
+    np.testing.assert_allclose(one_file.run(["probabilities"], {"square": square})[0], expected, atol=1e-4)
+    turns, *members = (
+        p.sampler.draw(square, [Method.BOTH], 6).samples[Method.BOTH] for p in (together, predictor, alone)
+    )
+    np.testing.assert_allclose(turns, [members[i % 2][i] for i in range(6)], atol=1e-6)
+
+
+def test_members_must_differ_in_weights_and_agree_in_split(run, data, tiny_recipe, tmp_path):
+    other = train(data, tmp_path / "other", tiny_recipe.changed(split_seed=1, epochs=1))
+    for members, cause in [([run, run], "same weights"), ([run, other], "calibration images")]:
+        with pytest.raises(UsageError, match=cause):
+            export_runs(members, ExportOptions(tmp_path / "out"))

@@ -1,0 +1,121 @@
+"""Files as cameras and clinics write them."""
+
+import io
+import os
+import sys
+
+import cv2
+import numpy as np
+import pillow_heif
+import pydicom
+import pytest
+from drawn import blob, centre_square
+from PIL import Image
+from pydicom.data import get_testdata_file
+
+from edge_uq import ImageError, UsageError
+from edge_uq.folders import find_images
+from edge_uq.imaging.loading import MAX_FILE_BYTES
+
+PIXELS = np.concatenate([blob("nv", 1, 64)[:32], blob("mel", 1, 64)[32:]])
+
+
+def heic(pixels, **options):
+    file = io.BytesIO()
+    pillow_heif.from_pillow(Image.fromarray(pixels)).save(file, quality=95, chroma=444, **options)
+    return file.getvalue()
+
+
+def gap(source, expected):
+    return np.abs(centre_square(source, len(expected)).astype(int) - expected).mean()
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "BMP", "WEBP", "MPO"])
+def test_ordinary_files_are_read_whatever_their_name(tmp_path, kind):
+    picture = Image.fromarray(PIXELS)
+    further = {"save_all": True, "append_images": [picture.rotate(180)]} if kind == "MPO" else {}
+    picture.save(tmp_path / "a picture.JPG", kind, **({} if kind == "TIFF" else {"quality": 95}), **further)
+    assert gap(tmp_path / "a picture.JPG", PIXELS) < 4
+
+
+def test_heic_is_read_upright():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    assert gap(heic(PIXELS), PIXELS) < 2
+    assert gap(heic(np.rot90(PIXELS).copy(), exif=exif.tobytes()), PIXELS) < 2
+    with pytest.raises(ImageError, match="damaged or ends early"):
+        centre_square(heic(PIXELS)[:-300], 32)
+
+
+def test_heic_in_display_p3_is_converted_and_hdr_refused():
+    # sRGB's pure red is (234, 51, 35) in Display P3.
+    red, colours = np.full((64, 64, 3), (234, 51, 35), np.uint8), {"matrix_coefficients": 0, "full_range_flag": 1}
+    assert (
+        gap(heic(red, color_primaries=12, transfer_characteristics=13, **colours), np.full_like(red, (255, 0, 0))) < 4
+    )
+    with pytest.raises(ImageError, match="HDR"):
+        centre_square(heic(red, color_primaries=9, transfer_characteristics=16, **colours), 32)
+
+
+def test_without_its_extra_a_format_names_the_extra(monkeypatch):
+    contents = heic(PIXELS)
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(ImageError, match=r"pip install '\.\[heic\]'"):
+        centre_square(contents, 32)
+
+
+@pytest.mark.parametrize("name", ["SC_rgb_jpeg_gdcm.dcm", "SC_rgb_gdcm_KY.dcm", "SC_rgb_dcmtk_+eb+cy+np.dcm"])
+def test_compressed_dicom_is_read(name):
+    expected = pydicom.dcmread(get_testdata_file("SC_rgb_rle.dcm", download=False)).pixel_array
+    assert gap(get_testdata_file(name, download=False), expected) < 8
+
+
+def test_a_walk_finds_dicom_without_an_extension_and_never_waits_on_a_pipe(tmp_path):
+    for name in ("IM000001", "1.2.840.7", "DICOMDIR"):
+        (tmp_path / name).write_bytes(bytes(128) + b"DICM")
+    (tmp_path / "README").write_text("notes")
+    (tmp_path / "gone.jpg").symlink_to(tmp_path / "nowhere")
+    (tmp_path / "loop.jpg").symlink_to(tmp_path / "loop.jpg")
+    os.mkfifo(tmp_path / "pipe.jpg")
+    assert [path.name for path in find_images(tmp_path)] == ["1.2.840.7", "IM000001", "gone.jpg", "loop.jpg"]
+
+
+def test_a_huge_or_empty_file_and_a_wrong_type_are_refused(tmp_path):
+    (path := tmp_path / "a.tif").touch()
+    with pytest.raises(ImageError, match="empty"):
+        centre_square(path, 32)
+    os.truncate(path, MAX_FILE_BYTES + 1)
+    with pytest.raises(ImageError, match="larger than 512 MB"):
+        centre_square(path, 32)
+    with pytest.raises(UsageError, match="not a NoneType"):
+        centre_square(None, 32)
+
+
+def decoded_otherwise(path):
+    """By OpenCV or by pydicom alone, as 8-bit RGB over white."""
+    if path.suffix == ".dcm":
+        return pydicom.dcmread(path).pixel_array
+    if path.suffix == ".jpg":
+        return cv2.imread(path, cv2.IMREAD_COLOR_RGB)
+    levels = np.atleast_3d(cv2.imread(path, cv2.IMREAD_UNCHANGED))
+    levels = levels / np.iinfo(levels.dtype).max
+    colour, alpha = levels[..., 2::-1], levels[..., 3:] if levels.shape[2] == 4 else 1
+    return np.rint(255 * np.broadcast_to(alpha * colour + 1 - alpha, (*levels.shape[:2], 3))).astype(np.uint8)
+
+
+def test_every_real_sample_gives_its_picture_or_a_cause(real_data):
+    refused, unlike = {}, []
+    paths = list(find_images(real_data / "formats"))
+    for path in paths:
+        try:
+            centre_square(path, 32)
+        except ImageError as error:
+            refused[path.name] = str(error)
+            continue
+        if gap(path, centre_square(decoded_otherwise(path), 32)) > (
+            5 if "cmyk" in path.name else 3
+        ):  # CMYK without a profile has no one picture.
+            unlike.append(path.name)
+    assert (len(paths) > 180, unlike) == (True, [])
+    assert sorted(refused) == ["16bit.MM.cropped.tif", "16bit.cropped.tif", "examples_ybr_color.dcm"]
+    assert all("12-bit" in cause or "30 frames" in cause for cause in refused.values())

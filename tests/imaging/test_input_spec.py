@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+from drawn import blob
+from PIL import Image
+from torchvision import transforms
+
+from edge_uq.imaging.input_spec import Fit, InputSpec, Interpolation
+from edge_uq.imaging.loading import load_input_image
+
+FRAME = blob("nv", 1, 120)[:90]
+
+
+def framed(height, width, **choices):
+    return load_input_image(FRAME, InputSpec(height=height, width=width, **choices)).pixels
+
+
+@pytest.mark.parametrize("interpolation", list(Interpolation))
+def test_squash_is_torchvisions_resize(interpolation):
+    resize = transforms.Resize((40, 72), transforms.InterpolationMode(interpolation.value))
+    np.testing.assert_array_equal(
+        framed(40, 72, fit="squash", interpolation=interpolation), resize(Image.fromarray(FRAME))
+    )
+
+
+def test_crop_takes_the_largest_central_part_of_the_inputs_shape():
+    np.testing.assert_array_equal(framed(30, 120), FRAME[30:60])
+    np.testing.assert_array_equal(framed(90, 45), FRAME[:, 37:82])
+
+
+def test_pad_keeps_the_whole_frame_and_its_shape():
+    padded = framed(60, 60, fit="pad")
+    np.testing.assert_array_equal(padded[7:52], Image.fromarray(FRAME).resize((60, 45), Image.Resampling.LANCZOS))
+    assert not padded[:7].any()
+    assert not padded[52:].any()
+
+
+@pytest.mark.parametrize("fit", list(Fit))
+@pytest.mark.parametrize("shape", [(1, 900), (900, 1), (1, 1)])
+def test_any_frame_gives_the_inputs_shape(fit, shape):
+    spec = InputSpec(height=20, width=36, fit=fit)
+    assert load_input_image(np.full((*shape, 3), 99, np.uint8), spec).pixels.shape == (20, 36, 3)
+    assert "20 rows of 36" in spec.instructions()

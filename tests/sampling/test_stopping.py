@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+from drawn import blob
+
+from edge_uq import Method, UsageError
+from edge_uq.calibration.outputs import summarise
+from edge_uq.runtime import budget
+from edge_uq.sampling.stopping import StoppingRule
+
+RULE = StoppingRule.up_to(100)
+
+
+def two_classes(first):
+    return np.stack([first, 1 - np.array(first)], axis=-1)
+
+
+@pytest.mark.parametrize(("first", "settled"), [(0.66, True), (0.65, False), (0.34, True)])
+def test_four_equal_samples_need_a_lead_of_five_sixteenths(first, settled):
+    # 2.5 standard errors of sqrt((0 + 0.25 / 4) / 4) = 0.3125.
+    assert RULE.settled(two_classes([first] * 4)) == settled
+
+
+def test_it_stops_early_where_the_samples_agree_and_at_its_limit_where_they_do_not():
+    samples = two_classes([[0.99] * 48, [0.9, 0.1] * 24, [0.4, 0.9] + [0.9] * 46])
+    assert RULE.counts(samples).tolist() == [4, 48, 8]
+    assert summarise(samples, RULE).mean[:, 0] == pytest.approx([0.99, 0.5, (0.4 + 7 * 0.9) / 8])
+
+
+@pytest.mark.parametrize(
+    ("samples", "networks", "checkpoints"), [(1, 1, (1,)), (10, 1, (4, 8, 10)), (16, 5, (8, 12, 16)), (99, 60, (60,))]
+)
+def test_it_stays_within_the_calibration_and_hears_every_member(samples, networks, checkpoints):
+    assert StoppingRule.up_to(samples, networks).checkpoints == checkpoints
+
+
+def test_without_t_a_result_is_the_first_samples_under_a_calibration_of_its_own(predictor):
+    images = [
+        (share * blob("nv", 9) + (1 - share) * blob("mel", 9)).astype(np.uint8) for share in np.linspace(0, 1, 41)
+    ]
+    results = list(predictor.predict_many(images))
+    assert {result.samples for result in results} == {4, 8}
+    procedure = predictor.decision_rule.calibration.adaptive[Method.BOTH]
+    for image, result in zip(images, results, strict=True):
+        assert result == predictor.predict(image)
+        assert result.probabilities == predictor.predict(image, T=result.samples).probabilities
+        weights = np.array(list(result.probabilities.values())) ** procedure.slope * np.exp(procedure.offsets)
+        assert result.confidence == pytest.approx(weights[predictor.classes.index(result.label)] / weights.sum())
+        assert result.calibration == "measured"
+
+
+def test_dropout_has_nothing_to_save_and_takes_a_hundred(predictor):
+    assert predictor.predict(blob("nv", 9), method="dropout").samples == 100
+
+
+@pytest.mark.parametrize(("milliseconds", "least", "most"), [(1, 1, 1), (20, 2, 2), (200, 32, 35), (9000, 100, 100)])
+def test_a_budget_gives_the_t_that_fits_and_tries_none_far_beyond_it(milliseconds, least, most, caplog):
+    times = []
+    found = budget.largest_within(milliseconds, 100, lambda T: times.append(0.004 + 0.005 * T), lambda: sum(times))
+    assert least <= found <= most
+    assert 1000 * max(times) <= max(4 * milliseconds, 10)
+    assert ("over the budget" in caplog.text) == (milliseconds == 1)
+
+
+def test_a_budget_never_leaves_the_calibration(predictor):
+    assert predictor.samples_within(60_000) == 8
+    for wrong in (0, -1, float("nan"), "5"):
+        with pytest.raises(UsageError, match="milliseconds"):
+            predictor.samples_within(wrong)

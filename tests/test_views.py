@@ -1,0 +1,86 @@
+import numpy as np
+import pytest
+from drawn import blob
+
+from edge_uq.bundle.manifest import SOBOL_FILE
+from edge_uq.sampling.masks import MaskSpec, draw_masks
+from edge_uq.training.recipes import COMBALIA
+from edge_uq.views import DIMENSIONS, ViewRanges, make_views, plain_view, render, sobol_views
+
+SQUARE = blob("nv", 0)
+
+
+def one_view(ranges, **numbers):
+    uniform = np.array([[0.5, 0, 0] + [0.5] * 8 + [0, 0]])
+    for name, value in numbers.items():
+        uniform[0, {"turn": 0, "flip_x": 1, "flip_y": 2, "brightness": 7, "saturation": 9}[name]] = value
+    return render(SQUARE, make_views(ranges, uniform))[0]
+
+
+def test_the_plain_view_of_the_whole_square_is_the_square():
+    ranges = ViewRanges(rotation=180, flip_horizontal=True, brightness=0.3, hue=0.1, shift=0.1, ratio=1.2)
+    np.testing.assert_allclose(render(SQUARE, plain_view(ranges))[0], SQUARE, atol=1e-3)
+
+
+def test_the_plain_view_has_the_middle_scale():
+    np.testing.assert_allclose(plain_view(COMBALIA.views).affine[0], np.eye(2, 3) * np.sqrt(0.5), atol=1e-6)
+
+
+def test_flips_and_turns_match_numpy():
+    flipping = ViewRanges(flip_horizontal=True, flip_vertical=True)
+    np.testing.assert_allclose(one_view(flipping, flip_x=0.9), SQUARE[:, ::-1], atol=1e-2)
+    np.testing.assert_allclose(one_view(flipping, flip_y=0.9), SQUARE[::-1], atol=1e-2)
+    np.testing.assert_allclose(one_view(ViewRanges(rotation=180), turn=0.75), np.rot90(SQUARE), atol=1e-2)
+
+
+def test_colours_by_hand():
+    brighter = one_view(ViewRanges(brightness=0.3), brightness=1)
+    np.testing.assert_allclose(brighter, np.minimum(SQUARE * 1.3, 255), atol=1e-2)
+    grey = one_view(ViewRanges(saturation=1), saturation=0)
+    np.testing.assert_allclose(grey, np.dstack([SQUARE @ [0.299, 0.587, 0.114]] * 3), atol=1e-2)
+
+
+def test_combalias_crops_have_the_papers_scales_and_ratios():
+    affine = make_views(COMBALIA.views, np.random.default_rng(0).random((2000, DIMENSIONS))).affine[:, :, :2]
+    area, (width, height) = np.abs(np.linalg.det(affine)), np.linalg.norm(affine, axis=1).T
+    assert (area.min(), area.max()) == pytest.approx((0.4, 0.6), abs=0.002)
+    assert ((width / height).min(), (width / height).max()) == pytest.approx((0.9, 1.1), abs=0.01)
+
+
+def test_probability_is_the_share_of_changed_views():
+    ranges = ViewRanges(rotation=10, brightness=0.1, probability=0.9)
+    views = make_views(ranges, np.random.default_rng(0).random((4000, DIMENSIONS)))
+    assert (views.affine[:, 0, 1] != 0).mean() == pytest.approx(0.9, abs=0.02)
+    assert (views.colour[:, 0, 0] != 1).mean() == pytest.approx(0.9, abs=0.02)
+
+
+def test_sobol_views_start_plain_and_spread_evenly_under_any_seed(bundle):
+    points = bundle.tensors(SOBOL_FILE)["points"]
+    for seed in (0, 7):
+        views = sobol_views(ViewRanges(brightness=1), points, np.arange(32), seed)
+        assert views.colour[0] == pytest.approx(np.eye(3, 4), abs=1e-6)
+        assert sorted((views.colour[16:, 0, 0] * 8).astype(int)) == list(range(16))
+
+
+def test_a_mask_depends_on_its_seed_layer_and_number_alone():
+    spec = MaskSpec(name="mask", shape=(1001,), rate=0.2)
+    masks = draw_masks(spec, 0, np.arange(100), seed=3)
+    assert set(masks.ravel()) == {0, 1.25}
+    assert (masks == 0).mean() == pytest.approx(0.2, abs=0.005)
+    assert len(np.unique(masks, axis=0)) == 100
+    np.testing.assert_array_equal(draw_masks(spec, 0, np.array([-1, 71, 40]), 3), [np.ones(1001), masks[71], masks[40]])
+    assert (draw_masks(spec, 1, np.arange(1), 3) != masks[0]).any()
+    assert (draw_masks(spec, 0, np.arange(1), 4) != masks[0]).any()
+
+
+def test_a_turn_of_an_oblong_image_keeps_a_disc_round():
+    y, x = np.mgrid[:40, :80]
+    disc = np.dstack([255 * (np.hypot(x - 39.5, y - 19.5) < 12)] * 3).astype(np.uint8)
+    views = make_views(ViewRanges(rotation=180), np.random.default_rng(0).random((5, DIMENSIONS)), aspect=2)
+    assert np.abs(render(disc, views) - disc)[:, 4:36, 24:56].mean() < 6
+
+
+def test_quarter_turns_are_exact_and_equally_likely():
+    views = make_views(ViewRanges(quarter_turns=True), np.random.default_rng(0).random((400, DIMENSIONS)))
+    turns = [sum(np.allclose(view, np.rot90(SQUARE, k), atol=0.01) for view in render(SQUARE, views)) for k in range(4)]
+    assert (sum(turns), min(turns) > 75) == (400, True)
