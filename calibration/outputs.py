@@ -1,14 +1,16 @@
-"""Running a bundle's graphs over many images, and keeping the raw samples."""
+"""Running a bundle's graphs over many images, and keeping the raw outputs."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
 
 from edge_uq.arrays import Floats
+from edge_uq.backends.thread_pool import ahead
+from edge_uq.calibration.samples import Samples, blocks, empty_samples
 from edge_uq.data.datasets import Example
 from edge_uq.decision import quality
-from edge_uq.decision.ood_scores import uncertainty_scores
 from edge_uq.decision.verdict import DecisionRule
 from edge_uq.errors import BackendError
 from edge_uq.imaging.artefacts import Artefact
@@ -22,24 +24,24 @@ from edge_uq.sampling.stopping import StoppingRule
 
 @dataclass(frozen=True)
 class DatasetOutputs:
-    samples: dict[Method, Floats]
+    samples: dict[Method, Samples]
     """For each method, (N, T, classes)."""
     features: Floats
     """(N, D)"""
     statistics: Floats
     """(N, K)"""
     quality: Floats
-    """(N, 5), from `quality.measure`."""
+    """(N, ...), from `quality.measure`."""
 
     def results(self, decision_rule: DecisionRule, method: Method, rule: StoppingRule | None) -> list[Result]:
         """Return what a predictor would have answered: from all the samples, or from as many as the rule takes."""
-        samples = self.samples[method]
-        counts = rule.counts(samples) if rule else [samples.shape[1]] * len(samples)
-        rows = zip(samples, counts, self.features, self.statistics, self.quality, strict=True)
-        return [
-            decision_rule.result(method, own[:count], features, statistics, scores, bool(rule))
-            for own, count, features, statistics, scores in rows
-        ]
+        taken = (
+            own[:count]
+            for block in blocks(self.samples[method])
+            for own, count in zip(block, rule.counts(block) if rule else [None] * len(block), strict=True)
+        )
+        rows = zip(taken, self.features, self.statistics, self.quality, strict=True)
+        return [decision_rule.result(method, *row, adaptive=bool(rule)) for row in rows]
 
 
 def run_dataset(
@@ -54,46 +56,33 @@ def run_dataset(
     artefact: Artefact | None = None,
 ) -> DatasetOutputs:
     """Return every image's outputs. With an `artefact`, the network sees each image after it."""
-    rng = np.random.default_rng(0)
+    spec, count = sampler.manifest.input, len(examples)
     together = sampler.images_at_once(max(methods, key=lambda m: m.varies_views, default=Method.SINGLE), samples)
-    drawn: list[ImageOutputs] = []
-    scores, waiting = [], []
-    for number, example in enumerate(track(examples, description), 1):
-        pixels = load_input_image(example.path, sampler.manifest.input).pixels
-        scores.append(quality.measure(pixels))
-        waiting.append(artefact(pixels, rng) if artefact else pixels)
-        if len(waiting) == together or number == len(examples):
-            drawn += sampler.draw_many(np.stack(waiting), methods, range(samples), seed)
-            waiting.clear()
-    for example, one in zip(examples, drawn, strict=True):
-        try:
-            one.check_finite(sampler.backend)
-        except BackendError as error:
-            raise BackendError(f"{example.path}: {error}") from error
-    return DatasetOutputs(
-        {method: np.stack([one.samples[method] for one in drawn]) for method in methods},
-        np.stack([one.features for one in drawn]),
-        np.stack([one.statistics for one in drawn]),
-        np.array(scores),
-    )
 
+    def run_group(start: int) -> list[tuple[ImageOutputs, Floats]]:
+        images = [load_input_image(example.path, spec) for example in examples[start : start + together]]
+        pixels = [
+            artefact(image.pixels, np.random.default_rng(number)) if artefact else image.pixels
+            for number, image in enumerate(images, start)
+        ]
+        drawn = sampler.draw_many(np.stack(pixels), methods, range(samples), seed)
+        return [(one, quality.measure(image, spec)) for one, image in zip(drawn, images, strict=True)]
 
-@dataclass(frozen=True)
-class Summary:
-    """Many images' samples, reduced to their means and their uncertainty measures."""
-
-    mean: Floats
-    """(N, classes)"""
-    scores: dict[str, Floats]
-    """Each (N,)."""
-
-
-def summarise(samples: Floats, taken: int | StoppingRule | None = None) -> Summary:
-    """Summarise (N, T, classes): the first `taken` samples of each image, those that a rule takes, or all."""
-    if not isinstance(taken, StoppingRule):
-        first = samples[:, :taken].astype(np.float64)
-        return Summary(first.mean(axis=1), uncertainty_scores(first))
-    stop = np.searchsorted(taken.checkpoints, taken.counts(samples)), np.arange(len(samples))
-    each = [summarise(samples, count) for count in taken.checkpoints]
-    scores = {name: np.stack([one.scores[name] for one in each])[stop] for name in each[0].scores}
-    return Summary(np.stack([one.mean for one in each])[stop], scores)
+    groups = (sampler.pool.submit(run_group, start) for start in range(0, count, together))
+    with closing(ahead(groups, sampler.pool.count + 1)) as futures:
+        finished = (row for future in futures for row in future.result())
+        for number, (example, (one, scores)) in enumerate(zip(track(examples, description), finished, strict=True)):
+            try:
+                one.check_finite(sampler.backend)
+            except BackendError as error:
+                raise BackendError(f"{example.path}: {error}") from error
+            if number == 0:
+                vectors = (
+                    np.empty((count, len(first)), first.dtype) for first in (one.features, one.statistics, scores)
+                )
+                outputs = DatasetOutputs({m: empty_samples(count, *one.samples[m].shape) for m in methods}, *vectors)
+            for method in methods:
+                outputs.samples[method][number] = one.samples[method]
+            outputs.features[number], outputs.statistics[number] = one.features, one.statistics
+            outputs.quality[number] = scores
+    return outputs

@@ -20,7 +20,8 @@ def calibrate(
     model: options.Model = None,
     unlabelled: Annotated[bool, typer.Option("--unlabelled", help="DATA's subfolders are not classes.")] = False,
     critical: options.Critical = None,
-    max_error: Annotated[float | None, typer.Option(metavar="RATE", help=options.MAX_ERROR_HELP)] = None,
+    max_error: options.MaxError = None,
+    sensitivity: options.Sensitivity = None,
     parzen: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Unlabelled field images, for Parzen-window OOD thresholds.")
     ] = None,
@@ -48,6 +49,7 @@ def calibrate(
         unlabelled=unlabelled,
         critical=critical,
         max_error=max_error,
+        sensitivity=sensitivity,
         T=samples,
         parzen=parzen,
         parzen_measure=parzen_measure,

@@ -40,13 +40,17 @@ def export(
     out: Annotated[Path | None, typer.Option(metavar="BUNDLE", help="Default: models/NAME-METHOD.")] = None,
     engine: Annotated[Engine, typer.Option(case_sensitive=False, help="tensorrt needs the GPU here.")] = Engine.ONNX,
     precision: Annotated[
-        Precision, typer.Option(case_sensitive=False, help="Lower ones must pass a gate.")
-    ] = Precision.FP32,
+        Precision | None,
+        typer.Option(
+            case_sensitive=False, help="Lower ones must pass a gate. Default: fp32; int8 for the shipped run."
+        ),
+    ] = None,
     standalone: Annotated[
         bool, typer.Option("--standalone", help="Write one ONNX file that gives the verdict, at a fixed T (16).")
     ] = False,
     critical: options.Critical = None,
-    max_error: Annotated[float | None, typer.Option(metavar="RATE", help=options.MAX_ERROR_HELP)] = None,
+    max_error: options.MaxError = None,
+    sensitivity: options.Sensitivity = None,
     data: Annotated[
         Path | None,
         typer.Option(help="A run's images, if they have moved; else labelled images that did not train it."),
@@ -100,7 +104,9 @@ def export(
         stages=stage or None,
         training_data=training_data,
     )
-    out = out or locations.MODELS / "-".join([source.name, method, *[precision] * (precision is not Precision.FP32)])
+    out = out or locations.MODELS / "-".join(
+        [source.name, method, *([] if precision in (None, Precision.FP32) else [str(precision)])]
+    )
     asked = ExportOptions(
         out,
         method,
@@ -108,6 +114,7 @@ def export(
         columns=options.columns(image_column, label_column, lesion_column),
         critical=critical or None,
         max_error=max_error,
+        sensitivity=sensitivity,
         T=T,
         precision=precision,
         engine=engine,

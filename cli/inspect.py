@@ -9,7 +9,7 @@ from edge_uq.bundle import locations
 from edge_uq.bundle.store import Bundle
 from edge_uq.cli import options
 from edge_uq.cli.output.console import columns, printable
-from edge_uq.decision.thresholds import Calibration
+from edge_uq.decision.thresholds import CONFIDENCE_LEVEL, Calibration
 from edge_uq.decision.verdict import method_calibration
 from edge_uq.sampling.methods import MAX_T, Method, check_samples
 
@@ -48,6 +48,7 @@ def inspect(
         print("\nNot calibrated: every image is referred.")
     for backend, (calibration, _) in opened.calibrations.items():
         print(f"\nCalibration on {printable(calibration.build or backend)}: {_origin(calibration)}")
+        print(f"{printable(promise(calibration))}\n")
         print(_overview(calibration, samples))
         if shown.calibration_key in calibration.by_method:
             print(_details(calibration, shown, samples, manifest.classes))
@@ -65,6 +66,25 @@ def summary(bundle: Bundle) -> str:
     return f"{start}; calibration {_origin(calibration)}; critical: {', '.join(calibration.policy.critical) or 'none'}"
 
 
+def promise(calibration: Calibration) -> str:
+    """Return what the calibration promises, and on how many lesions, in a sentence or two."""
+    policy, groups = calibration.policy, calibration.promised
+    error = f"at most {100 * policy.max_error:g}% of accepted answers are wrong"
+    if calibration.lesions is None:
+        return (
+            f"It was fitted image by image so that {error}. It promises neither that limit nor a sensitivity; "
+            "`edge-uq calibrate` fits both by lesion."
+        )
+    named = [f"{' + '.join(group.classes)} ({group.lesions} lesions)" for group in groups]
+    error = f"With {CONFIDENCE_LEVEL:.0%} confidence, {error} ({calibration.lesions} lesions)"
+    if not groups or policy.sensitivity is None:
+        return f"{error}. No class is critical."
+    if groups[-1].max_cleared is None:
+        return f"{error}. Nothing is cleared: {named[-1]} is too few for a sensitivity of {policy.sensitivity:g}."
+    cleared = f"{100 - 100 * policy.sensitivity:.4g}%"
+    return f"{error}, and at most {cleared} of the lesions of each of {', '.join(named)} are cleared."
+
+
 def _origin(calibration: Calibration) -> str:
     origin = f"{'inherited from' if calibration.inherited else 'measured on'} {sum(calibration.class_counts)} images"
     return origin + " of another camera, so every image is referred" * calibration.new_camera
@@ -80,13 +100,16 @@ def _overview(calibration: Calibration, samples: int) -> str:
     facts = [
         ("critical classes", ", ".join(policy.critical) or "none"),
         ("error limit", f"{policy.max_error:g} of accepted images"),
+        ("sensitivity", f"{policy.sensitivity:g}" if policy.sensitivity else "none promised"),
         ("OOD thresholds", limits + (f", and {calibration.ood_measure}" if calibration.ood_measure else "")),
         (
-            "retake beyond",
+            "quality thresholds",
             ", ".join(f"{n} {abs(limit):.3g}" for n, limit in calibration.quality_thresholds.items()) or "-",
         ),
     ]
-    table = [("method", "T", "ECE", "accepts from", "accepted", "wrong", "OOD thresholds of the measures")]
+    table = [
+        ("method", "T", "ECE", "accepts from", "clears under", "accepted", "wrong", "OOD thresholds of the measures")
+    ]
     fixed = [(method, _shown_samples(calibration, method, samples)) for method in calibration.by_method]
     for method, count in [*fixed, *((method, None) for method in calibration.adaptive)]:
         fitted, _ = method_calibration(calibration, method, count)
@@ -96,6 +119,7 @@ def _overview(calibration: Calibration, samples: int) -> str:
                 str(count or "adaptive"),
                 f"{fitted.ece:.3f}",
                 "never" if fitted.accept_threshold is None else f"{fitted.accept_threshold:.3f}",
+                "-" if fitted.risk_threshold is None else f"{fitted.risk_threshold:.3g}",
                 str(fitted.accepted),
                 str(fitted.accepted_wrong),
                 ", ".join(f"{name} {limit:.3g}" for name, limit in fitted.ood_thresholds.items()),

@@ -30,7 +30,15 @@ Critical = Annotated[
     list[str] | None,
     typer.Option(metavar="CLASS", help="A class that must not be missed, or none. Default: the malignant names."),
 ]
-MAX_ERROR_HELP = "The share of accepted answers that may be wrong."
+MaxError = Annotated[
+    float | None, typer.Option(metavar="RATE", help="The share of accepted answers that may be wrong. Default: 0.05.")
+]
+Sensitivity = Annotated[
+    float | None,
+    typer.Option(
+        metavar="RATE", help="The share of each critical class's lesions that is never cleared. Default: 0.95."
+    ),
+]
 
 _LABELS = "A label file with other column names"
 ImageColumn = Annotated[str | None, typer.Option(metavar="NAME", help="Of the file names.", rich_help_panel=_LABELS)]

@@ -19,6 +19,7 @@ from edge_uq.backends.thread_pool import ThreadPool, ahead
 from edge_uq.bundle import locations
 from edge_uq.bundle.store import Bundle
 from edge_uq.decision import quality
+from edge_uq.decision.lesions import lesion_result
 from edge_uq.decision.verdict import DecisionRule
 from edge_uq.errors import BackendError, EdgeUQError, ImageError, UsageError, check_integer
 from edge_uq.imaging.loading import Channels, ImageSource, InputImage, load_input_image
@@ -105,19 +106,22 @@ class Predictor:
 
     def predict(
         self,
-        image: ImageSource,
+        image: ImageSource | InputImage,
         T: int | None = None,
         method: Method | str | None = None,
         seed: int = 0,
         channels: Channels = "rgb",
+        *,
+        roi: Sequence[float] | None = None,
     ) -> Result:
         """Return the result for one image: a path, a file's bytes, a PIL image, or a uint8 array in `channels` order.
 
         `T` is the number of samples; without it, sampling stops when the answer is settled. `single` and `bsm` always
-        take one pass. `method` defaults to the one that the bundle was exported with.
+        take one pass. `method` defaults to the one that the bundle was exported with. `roi` is the region
+        (left, top, right, bottom) that holds the lesion and some skin around it; nothing outside it is looked at.
         """
         settings = self.settings(T, method, seed)
-        decoded: list[_Decoded] = [self._picture(image, channels)]
+        decoded: list[_Decoded] = [self._picture(image, channels, roi)]
         with self._in_use():
             (answer,) = self._decide(decoded, self._draw(decoded, settings), settings)
         if isinstance(answer, EdgeUQError):
@@ -162,9 +166,26 @@ class Predictor:
 
         An image without an answer raises its error when its turn comes, or with `return_errors` yields it.
         """
-        if isinstance(images, str | bytes | os.PathLike) or (isinstance(images, np.ndarray) and images.ndim < 4):
-            raise UsageError("predict_many takes several images; give one to predict")
+        _check_several(images, "predict_many")
         return self._stream(iter(images), self.settings(T, method, seed), channels, return_errors)
+
+    def predict_lesion(
+        self,
+        images: Iterable[ImageSource],
+        T: int | None = None,
+        method: Method | str | None = None,
+        seed: int = 0,
+        channels: Channels = "rgb",
+    ) -> Result:
+        """Return one result for all the photographs of one lesion. It is accepted only if each usable one is.
+
+        Use it in place of asking again until an answer is `accept`, which voids the calibration's promise.
+        """
+        _check_several(images, "predict_lesion")
+        if not (results := list(self.predict_many(images, T, method, seed, channels))):
+            raise UsageError("predict_lesion needs at least one photograph")
+        calibration = self.decision_rule.calibration
+        return lesion_result(results, calibration.policy.critical if calibration else ())
 
     def samples_within(self, milliseconds: float, method: Method | str | None = None) -> int:
         """Return the largest calibrated T at which this machine answers a decoded image in time, and at least 1."""
@@ -238,9 +259,12 @@ class Predictor:
                     raise found
                 yield found
 
-    def _picture(self, image: ImageSource, channels: Channels) -> _Picture:
-        loaded = load_input_image(image, self.bundle.manifest.input, channels)
-        return _Picture(loaded, quality.measure(loaded.pixels))
+    def _picture(
+        self, image: ImageSource | InputImage, channels: Channels, roi: Sequence[float] | None = None
+    ) -> _Picture:
+        spec = self.bundle.manifest.input
+        loaded = load_input_image(image, spec, channels, roi)
+        return _Picture(loaded, quality.measure(loaded, spec))
 
     def _draw(self, images: list[_Decoded], settings: Settings) -> list[ImageOutputs]:
         if not (readable := [image.input.pixels for image in images if isinstance(image, _Picture)]):
@@ -267,6 +291,13 @@ class Predictor:
                 method, one.samples[method], one.features, one.statistics, image.quality, bool(settings.rule)
             )
             yield replace(result, path=image.input.path)
+
+
+def _check_several(images: object, call: str) -> None:
+    if isinstance(images, str | bytes | os.PathLike | Image.Image) or (
+        isinstance(images, np.ndarray) and images.ndim < 4
+    ):
+        raise UsageError(f"{call} takes several images; give one to predict")
 
 
 def _load_ahead() -> None:

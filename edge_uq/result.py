@@ -19,6 +19,10 @@ class Reason(StrEnum):
     TOO_BRIGHT = "too-bright"
     GLARE = "glare"
     BLURRED = "blurred"
+    LOW_RESOLUTION = "low-resolution"
+    COMPRESSED = "heavily-compressed"
+    SMALL_LESION = "small-lesion"
+    UNFAMILIAR_SHAPE = "unfamiliar-shape"
     UNCALIBRATED = "uncalibrated"
     NEW_CAMERA = "new-camera"
     UNFAMILIAR_IMAGE = "unfamiliar-image"
@@ -26,6 +30,7 @@ class Reason(StrEnum):
     UNFAMILIAR_SPREAD = "unfamiliar-spread"
     UNCERTAIN = "uncertain"
     CRITICAL_POSSIBLE = "critical-class-possible"
+    PHOTOGRAPHS_DISAGREE = "photographs-disagree"
     PROVISIONAL = "provisional"
     REFERRED_BEFORE = "referred-before"
 
@@ -59,3 +64,5 @@ class Result:
     model: str
     backend: str
     calibration: CalibrationStatus
+    risk: float | None = None
+    """The calibrated chance that the lesion is of a critical class; None without a calibration."""

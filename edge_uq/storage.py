@@ -6,10 +6,13 @@ import hashlib
 import os
 import shutil
 import sys
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from edge_uq.errors import UsageError
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
@@ -17,6 +20,20 @@ _RENAME_EXCHANGE = 2
 
 def sha256(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def check_writable(target: Path) -> None:
+    """Refuse a file or folder that could not be written, before the work that would fill it. Nothing is left behind."""
+    if target.exists() and not (target.is_file() or target.is_dir()):  # A pipe or device is written to in place.
+        return
+    try:
+        # What is written is renamed into place, so it is the nearest folder above it that must take a new entry.
+        with tempfile.TemporaryDirectory(
+            dir=next(parent for parent in target.resolve().parents if parent.exists())
+        ) as trial:
+            Path(trial, f".{target.name}.{'0' * 8}.partial").touch()
+    except OSError as error:
+        raise UsageError(f"{target}: cannot be written ({error.strerror}); choose another place") from error
 
 
 @contextmanager

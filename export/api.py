@@ -14,7 +14,7 @@ from edge_uq.data.datasets import class_key, read_labelled
 from edge_uq.data.grouping import group_images
 from edge_uq.data.label_files import USUAL_COLUMNS, Columns
 from edge_uq.data.splits import Split, SplitFingerprints, select
-from edge_uq.decision.thresholds import DEFAULT_MAX_ERROR
+from edge_uq.decision.thresholds import DEFAULT_MAX_ERROR, DEFAULT_SENSITIVITY
 from edge_uq.errors import ExportError, UsageError
 from edge_uq.export.bundling.options import ExportOptions
 from edge_uq.export.bundling.writer import Model, write_bundle
@@ -52,6 +52,7 @@ def export(
     stages: Sequence[str] = (),
     critical: Sequence[str] | None = None,
     max_error: float = DEFAULT_MAX_ERROR,
+    sensitivity: float = DEFAULT_SENSITIVITY,
     T: int = DEFAULT_T,
     precision: str = "fp32",
     engine: str = "onnx",
@@ -89,6 +90,7 @@ def export(
         columns=columns,
         critical=critical,
         max_error=max_error,
+        sensitivity=sensitivity,
         T=T,
         precision=Precision.named(precision),
         engine=Engine.named(engine),
@@ -116,7 +118,7 @@ def export_model(
     if described.training_data and not options.data:
         raise UsageError("training images cannot calibrate a network; give other labelled images as data too")
     images, seen = _images(options.data, described, options.columns, track) if options.data else (None, {})
-    options.check_images(images)
+    options.check_images(images, classes)
     network = (
         source.network(described) if isinstance(source, OnnxClassifier) else import_module(source, described, method)
     )

@@ -31,7 +31,7 @@ def export_runs(runs: Sequence[Run], options: ExportOptions, track: ProgressCall
     options.check(first.classes)
     masked = [masked_network(run, method) for run in runs]
     images = _find_images(runs[0], options, track)
-    options.check_images(images)
+    options.check_images(images, first.classes)
     stored = load_cache(runs[0].folder, needed=not images) if len(runs) == 1 else None
     all_bsm = all(run.record.recipe.loss == "bsm" for run in runs)
     model = Model(
@@ -41,6 +41,7 @@ def export_runs(runs: Sequence[Run], options: ExportOptions, track: ProgressCall
         views=first.recipe.views,
         methods=tuple(dict.fromkeys([method, *method.contains, *[Method.BSM] * all_bsm])),
         seen=_seen(runs),
+        artefacts=all(run.record.recipe.artefacts for run in runs),
     )
     measured = write_bundle(model, options, images, stored, track)
     if measured and len(runs) == 1:

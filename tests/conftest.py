@@ -54,7 +54,10 @@ def run(data, tiny_recipe, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def bundle(run, tmp_path_factory):
-    return export_runs([run], ExportOptions(tmp_path_factory.mktemp("bundles") / "tiny-both", Method.BOTH, T=8))
+    """Its 20 calibration melanomas support a sensitivity of 0.88."""
+    return export_runs(
+        [run], ExportOptions(tmp_path_factory.mktemp("bundles") / "tiny-both", Method.BOTH, T=8, sensitivity=0.88)
+    )
 
 
 @pytest.fixture(scope="session")
@@ -68,7 +71,12 @@ def bundle_in(run, bundle, tmp_path_factory):
             patch.setattr(agreement, "MAX_OOD_CHANGES", 0.1)
             return export_runs(
                 [run],
-                ExportOptions(tmp_path_factory.mktemp("bundles") / precision, T=8, precision=Precision(precision)),
+                ExportOptions(
+                    tmp_path_factory.mktemp("bundles") / precision,
+                    T=8,
+                    sensitivity=0.88,
+                    precision=Precision(precision),
+                ),
             )
 
     return lambda precision: bundle if precision == "fp32" else exported(precision)

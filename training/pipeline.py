@@ -17,7 +17,7 @@ from edge_uq.data.splits import Split, make_split
 from edge_uq.errors import DataError, UsageError
 from edge_uq.folders import visible_entries
 from edge_uq.progress import ProgressCallback, format_names, silent
-from edge_uq.storage import write_text
+from edge_uq.storage import check_writable, write_text
 from edge_uq.training import distillation, label_noise
 from edge_uq.training.batches import ImageSet
 from edge_uq.training.networks import build
@@ -51,6 +51,7 @@ def train(
     """
     sets = [data] if isinstance(data, Path) else data
     earlier = _earlier_run(out, recipe, teacher)
+    check_writable(out / RUN_FILE if earlier else out)
     images = group_images(_without(read_collections(sets, columns), recipe.excluded_classes), track)
     classes = tuple(sorted({image.example.label for image in images}))
     if len(classes) < 2:

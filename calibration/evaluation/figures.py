@@ -72,7 +72,7 @@ class Evaluation(FrozenModel):
 def evaluate(scored: ScoredSets, resamples: int = RESAMPLES) -> Evaluation:
     predictor, labels, results = scored.predictor, scored.labels, scored.known.results
     boot = Bootstrap([image.group for image in scored.known.images], resamples)
-    samples = scored.known.outputs.samples[scored.method].astype(np.float64)
+    samples = scored.known.outputs.samples[scored.method][:].astype(np.float64)
     mean, count = scored.summary(scored.known, scored.method).mean, samples.shape[1]
     right = mean.argmax(axis=1) == labels
     confidence = np.array([result.confidence for result in results])

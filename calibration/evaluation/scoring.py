@@ -11,7 +11,8 @@ import numpy as np
 
 from edge_uq.arrays import Floats, Integers
 from edge_uq.calibration.metrics import nearest_similarity
-from edge_uq.calibration.outputs import DatasetOutputs, Summary, run_dataset, summarise
+from edge_uq.calibration.outputs import DatasetOutputs, run_dataset
+from edge_uq.calibration.samples import Summary, summarise
 from edge_uq.data.datasets import class_numbers, read_labelled, read_unlabelled
 from edge_uq.data.grouping import GroupedImage, group_images
 from edge_uq.data.label_files import USUAL_COLUMNS, Columns
@@ -74,7 +75,7 @@ class ScoredSets:
         for prefix, answers in ({"known": self.known} | {f"outside/{n}": a for n, a in self.outside.items()}).items():
             arrays[f"{prefix}/names"] = [image.example.name for image in answers.images]
             arrays[f"{prefix}/groups"] = [image.group for image in answers.images]
-            arrays |= {f"{prefix}/{method}": samples for method, samples in answers.outputs.samples.items()}
+            arrays |= {f"{prefix}/{method}": samples[:] for method, samples in answers.outputs.samples.items()}
             arrays |= {f"{prefix}/{name}": scores for name, scores in answers.distances().items()}
         with atomic_file(path) as draft, draft.open("wb") as file:
             np.savez(file, **arrays)

@@ -3,22 +3,20 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
-from edge_uq.arrays import Flags, Floats, Integers
+from edge_uq.arrays import Floats
 from edge_uq.calibration import conformal, metrics
 from edge_uq.calibration.fitting.measurement import CalibrationOutputs
+from edge_uq.calibration.fitting.method_fit import MethodFitter
 from edge_uq.calibration.fitting.parzen import parzen_threshold
-from edge_uq.calibration.fitting.scaling import fit_scaling, held_out_rescaled
-from edge_uq.calibration.outputs import Summary, summarise
+from edge_uq.calibration.samples import Samples, Summary, running_means, summarise, thinned
 from edge_uq.decision import quality
 from edge_uq.decision.ood_scores import OOD_SCORES
 from edge_uq.decision.thresholds import Calibration, MethodCalibration, Policy
-from edge_uq.decision.verdict import Reasons, apply_accept_rule, deciding_thresholds, ood_reasons
+from edge_uq.decision.verdict import deciding_thresholds, ood_reasons
 from edge_uq.progress import format_names
-from edge_uq.result import Reason
 from edge_uq.sampling.methods import Method
 from edge_uq.sampling.stopping import StoppingRule
 
@@ -29,7 +27,7 @@ log = logging.getLogger(__name__)
 class UnlabelledSamples:
     """Unlabelled images from where the model is used, for Parzen-window thresholds."""
 
-    samples: dict[Method, Floats]
+    samples: dict[Method, Samples]
     measure: str
     """The measure that will set `ood`, beside the distances."""
 
@@ -37,15 +35,28 @@ class UnlabelledSamples:
 def fit_calibration(
     held: CalibrationOutputs, classes: Sequence[str], policy: Policy, field: UnlabelledSamples | None = None
 ) -> Calibration:
-    distance_thresholds = ood_thresholds(held.distances)
-    critical = policy.is_critical(classes)
+    """Return the calibration of every method at every T, and under the stopping rule."""
+    if held.lesions is None:
+        policy = policy.model_copy(update={"sensitivity": None})
+    distance_thresholds, fitter = (
+        ood_thresholds(held.distances),
+        MethodFitter(held.labels, held.lesions, classes, policy),
+    )
+    quality_thresholds = named_quality_thresholds(held.quality_thresholds)
+    unusable = {} if held.quality is None else quality.faults(held.quality, quality_thresholds)
+    few = {method: thinned(samples) for method, samples in held.samples.items()}
 
-    def fit(method: Method, taken: int | StoppingRule) -> MethodCalibration:
-        summary = summarise(held.samples[method], taken)
-        measures = measure_thresholds(summary, method, taken, field)
+    def fit(method: Method, taken: int | StoppingRule, mean: Floats) -> MethodCalibration:
+        measures = measure_thresholds(summarise(few[method], taken), method, taken, field)
         deciding = deciding_thresholds(distance_thresholds, measures, field.measure if field else None)
-        screened = ood_reasons(held.distances | summary.scores, deciding)
-        return _fit_method(summary.mean, held.labels, screened, critical, policy.max_error, measures)
+        scores = held.distances | (summarise(held.samples[method], taken).scores if field else {})
+        return fitter.fit(mean, unusable | ood_reasons(scores, deciding), measures)
+
+    def fit_each_count(method: Method, samples: Samples) -> tuple[MethodCalibration, ...]:
+        wanted = nested_counts(method, samples)
+        return tuple(
+            fit(method, count, mean) for count, mean in enumerate(running_means(samples), 1) if count in wanted
+        )
 
     # Dropout's samples share one backbone pass, so stopping early would save nothing.
     viewed = {method: samples.shape[1] for method, samples in held.samples.items() if method.varies_views}
@@ -56,15 +67,14 @@ def fit_calibration(
         class_counts=tuple(np.bincount(held.labels, minlength=len(classes)).tolist()),
         distance_thresholds=distance_thresholds,
         ood_measure=field.measure if field else None,
-        by_method={
-            method: tuple(fit(method, count) for count in nested_counts(method, samples))
-            for method, samples in held.samples.items()
-        },
-        quality_thresholds=named_quality_thresholds(held.quality_thresholds),
+        by_method={method: fit_each_count(method, samples) for method, samples in held.samples.items()},
+        quality_thresholds=quality_thresholds,
+        lesions=None if held.lesions is None else len(np.unique(held.lesions)),
+        promised=tuple(fitter.promised),
         stopping=rule,
-        adaptive={method: fit(method, rule) for method in viewed if rule},
+        adaptive={method: fit(method, rule, summarise(held.samples[method], rule).mean) for method in viewed if rule},
     )
-    _warn_of_too_few_images(calibration, classes)
+    _warn_if_it_accepts_nothing(calibration)
     _warn_if_it_guesses(held, classes)
     return calibration
 
@@ -73,11 +83,11 @@ def ood_thresholds(scores: dict[str, Floats]) -> dict[str, float]:
     return {name: conformal.upper_threshold(values, OOD_SCORES[name].false_alarms) for name, values in scores.items()}
 
 
-def named_quality_thresholds(found: Floats | None) -> dict[Reason, float]:
-    return {} if found is None else dict(zip(quality.FAULTS, found.tolist(), strict=True))
+def named_quality_thresholds(found: Floats | None) -> dict[str, float]:
+    return {} if found is None else dict(zip(quality.CHECKS, found.tolist(), strict=False))
 
 
-def nested_counts(method: Method, samples: Floats) -> range:
+def nested_counts(method: Method, samples: Samples) -> range:
     """Return each T to calibrate. Samples nest, so one pass at the largest T calibrates every smaller one."""
     return range(1 if method.is_sampled else samples.shape[1], samples.shape[1] + 1)
 
@@ -97,56 +107,20 @@ def measure_thresholds(
     return found
 
 
-def _fit_method(
-    mean: Floats, labels: Integers, screened: Reasons, is_critical: Flags, max_error: float, measures: dict[str, float]
-) -> MethodCalibration:
-    slope, offsets = fit_scaling(mean, labels)
-    predicted, rescaled = mean.argmax(axis=1), held_out_rescaled(mean, labels)
-    set_thresholds = conformal.conformal_thresholds(rescaled, labels, is_critical)
-    decide = partial(apply_accept_rule, rescaled, predicted, screened, is_critical, set_thresholds)
-    loosest, right = decide(0), predicted == labels
-    confidence = loosest.confidence
-    threshold = conformal.accept_threshold(confidence[loosest.accepted], right[loosest.accepted], max_error)
-    accepted = decide(threshold).accepted
-    return MethodCalibration(
-        slope=slope,
-        offsets=tuple(offsets.tolist()),
-        conformal_thresholds=tuple(set_thresholds.tolist()),
-        accept_threshold=threshold,
-        ood_thresholds=measures,
-        bins=metrics.reliability(confidence, right),
-        ece=metrics.ece(confidence, right),
-        accepted=int(accepted.sum()),
-        accepted_wrong=int((accepted & ~right).sum()),
-    )
-
-
-def _warn_of_too_few_images(calibration: Calibration, classes: Sequence[str]) -> None:
-    counts = dict(zip(classes, calibration.class_counts, strict=True))
-    if few := [
-        f"{name} ({counts[name]})"
-        for name in calibration.policy.critical
-        if counts[name] < conformal.MIN_CONFORMAL_IMAGES
-    ]:
-        log.warning(
-            "critical classes with under %d calibration images stay in every prediction set, "
-            "so no other label is accepted: %s",
-            conformal.MIN_CONFORMAL_IMAGES,
-            format_names(few, 20),
-        )
+def _warn_if_it_accepts_nothing(calibration: Calibration) -> None:
     if never := [method for method, fitted in calibration.by_method.items() if fitted[-1].accept_threshold is None]:
         log.warning(
             "%s: every image will be referred; no threshold shows an error within %g on %d calibration images",
             format_names(never),
             calibration.policy.max_error,
-            sum(counts.values()),
+            sum(calibration.class_counts),
         )
 
 
 def _warn_if_it_guesses(held: CalibrationOutputs, classes: Sequence[str]) -> None:
     present = len(np.unique(held.labels))
     for samples in list(held.samples.values())[:1]:
-        score = metrics.balanced_accuracy(samples.mean(axis=1).argmax(axis=1) == held.labels, held.labels)
+        score = metrics.balanced_accuracy(summarise(samples).mean.argmax(axis=1) == held.labels, held.labels)
         if present > 1 and score < 1 / present + 0.05:
             log.warning(
                 "its balanced accuracy on the calibration images is %.2f, no better than guessing; "

@@ -9,8 +9,9 @@ import numpy as np
 
 from edge_uq.arrays import Floats, Integers
 from edge_uq.calibration import conformal
-from edge_uq.calibration.fitting.ood import InDistributionFeatures
+from edge_uq.calibration.fitting.ood import InDistributionFeatures, distance_scores
 from edge_uq.calibration.outputs import run_dataset
+from edge_uq.calibration.samples import Samples
 from edge_uq.data.datasets import class_numbers
 from edge_uq.data.grouping import GroupedImage
 from edge_uq.data.splits import Split, SplitFingerprints, select
@@ -32,17 +33,25 @@ class CalibrationImages:
     train: Sequence[GroupedImage] = ()
     """They fit the OOD distances. Without any, the held-out images do, in folds."""
 
+    def lesions(self) -> Integers:
+        """Return (N,): a number for each held-out image's lesion."""
+        return np.unique([image.group for image in self.held_out], return_inverse=True)[1]
+
 
 @dataclass(frozen=True)
 class CalibrationOutputs:
     """All that a calibration needs from N images that shaped neither the weights nor the distances."""
 
-    samples: dict[Method, Floats]
+    samples: dict[Method, Samples]
     """For each method, (N, T, classes)."""
     labels: Integers
     distances: dict[str, Floats]
     quality_thresholds: Floats | None = None
-    """For each of `quality.FAULTS`."""
+    """For each of `quality.CHECKS`; formats 1 and 2 have none, or the first four."""
+    lesions: Integers | None = None
+    """(N,): a number that the images of one lesion share. Formats 1 and 2 did not keep them."""
+    quality: Floats | None = None
+    """(N, ...), from `quality.measure`."""
 
 
 def of_known_classes(
@@ -94,11 +103,13 @@ def measure(
     if train:
         features = InDistributionFeatures.measure(sampler, train, class_numbers(train, classes), track)
         distances = features.fit()
-        scores = distances.scores(outputs.features, outputs.statistics)
+        scores = distance_scores(distances, outputs.features, outputs.statistics)
         # A picture's quality does not depend on the weights, so the training images count too.
         quality = np.concatenate([outputs.quality, features.plain.quality])
     else:
         features = InDistributionFeatures.measure(sampler, held_out, labels, track, outputs)
         distances, quality = features.fit(kept=kept), outputs.quality
         scores = features.held_out_scores([image.group for image in images.held_out], kept)
-    return CalibrationOutputs(outputs.samples, labels, scores, conformal.quality_thresholds(quality)), distances
+    return CalibrationOutputs(
+        outputs.samples, labels, scores, conformal.quality_thresholds(quality), images.lesions(), outputs.quality
+    ), distances

@@ -8,7 +8,7 @@ from scipy import linalg
 from sklearn.covariance import ledoit_wolf
 from sklearn.model_selection import GroupKFold
 
-from edge_uq.arrays import Flags, Floats, Integers
+from edge_uq.arrays import Flags, Floats, Integers, Pixels
 from edge_uq.calibration.outputs import DatasetOutputs, run_dataset
 from edge_uq.data.datasets import Example
 from edge_uq.decision.mahalanobis import Mahalanobis
@@ -18,6 +18,8 @@ from edge_uq.progress import ProgressCallback
 from edge_uq.runtime.sampler import Sampler
 
 _FOLDS = 5
+# Enough for a covariance of 2,048 features, and it bounds the memory of the fit.
+_MAX_FITTED = 8000
 
 
 def fit_mahalanobis(points: Floats, labels: Integers) -> Mahalanobis:
@@ -35,11 +37,13 @@ def fit_mahalanobis(points: Floats, labels: Integers) -> Mahalanobis:
 
 @dataclass(frozen=True)
 class InDistributionFeatures:
-    """Images as they are, and resaved: with both in the fit, the distances forgive resizing and recompression."""
+    """Images as they are, and altered: with both in the fit, the distances forgive the alteration."""
 
     plain: DatasetOutputs
-    resaved: DatasetOutputs
+    altered: DatasetOutputs
     labels: Integers
+    fitted_rows: Integers
+    """The places in `plain` of the images that fit the distances, which are also those of `altered`."""
 
     @classmethod
     def measure(
@@ -50,15 +54,32 @@ class InDistributionFeatures:
         track: ProgressCallback,
         plain: DatasetOutputs | None = None,
     ) -> "InDistributionFeatures":
-        plain = plain or run_dataset(sampler, examples, [], 1, track, "Extracting features")
-        resaved = run_dataset(sampler, examples, [], 1, track, "Extracting them resaved", artefact=artefacts.resaved)
-        return cls(plain, resaved, labels)
+        """The images are resaved and, for a network that was trained with them, given harmless artefacts."""
 
-    def fit(self, chosen: Flags | slice = slice(None), kept: Distances | None = None) -> Distances:
+        def alter(image: Pixels, rng: np.random.Generator) -> Pixels:
+            chances = artefacts.HARMLESS if sampler.manifest.artefacts else {}
+            return artefacts.resaved(artefacts.with_artefacts(image, chances, rng), rng)
+
+        rows = np.arange(len(labels))
+        if len(labels) > _MAX_FITTED:
+            # The first of each class in turn, so that a rare class keeps its centre.
+            order = np.random.default_rng(0).permutation(rows)
+            order = order[np.argsort(labels[order], kind="stable")]
+            rank = rows - np.searchsorted(labels[order], labels[order])
+            rows = np.sort(order[np.argsort(rank, kind="stable")[:_MAX_FITTED]])
+        plain = plain or run_dataset(sampler, examples, [], 1, track, "Extracting features")
+        altered = run_dataset(
+            sampler, [examples[i] for i in rows.tolist()], [], 1, track, "Extracting them altered", artefact=alter
+        )
+        return cls(plain, altered, labels, rows)
+
+    def fit(self, chosen: Flags | None = None, kept: Distances | None = None) -> Distances:
         """Return the distances, fitted on the chosen images. Those that need labels are taken from `kept`, if given."""
-        labels = np.tile(self.labels[chosen], 2)
-        features = np.concatenate([self.plain.features[chosen], self.resaved.features[chosen]])
-        statistics = np.concatenate([self.plain.statistics[chosen], self.resaved.statistics[chosen]])
+        used = slice(None) if chosen is None else chosen[self.fitted_rows]
+        rows = self.fitted_rows[used]
+        labels = np.tile(self.labels[rows], 2)
+        features = np.concatenate([self.plain.features[rows], self.altered.features[used]])
+        statistics = np.concatenate([self.plain.statistics[rows], self.altered.statistics[used]])
         fitted = {}
         for name, distance in DISTANCES.items():
             if not (kept and distance.per_class):
@@ -75,6 +96,14 @@ class InDistributionFeatures:
         scores: dict[str, Floats] = {}
         for _, held in GroupKFold(_FOLDS).split(self.labels, groups=groups):
             distances = self.fit(~np.isin(np.arange(len(groups)), held), kept)
-            for name, found in distances.scores(self.plain.features[held], self.plain.statistics[held]).items():
+            for name, found in distance_scores(
+                distances, self.plain.features[held], self.plain.statistics[held]
+            ).items():
                 scores.setdefault(name, np.empty(len(groups)))[held] = found
         return scores
+
+
+def distance_scores(distances: Distances, features: Floats, statistics: Floats) -> dict[str, Floats]:
+    """Return each distance as (N,), a few images at a time: one image against every centre is a large array."""
+    parts = [distances.scores(features[at : at + 64], statistics[at : at + 64]) for at in range(0, len(features), 64)]
+    return {name: np.concatenate([part[name] for part in parts]) for name in distances.fitted}

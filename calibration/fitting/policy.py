@@ -1,10 +1,10 @@
-"""Which classes must not be missed, and how often an accepted answer may be wrong."""
+"""Which classes must not be missed, how often they may be, and how often an accepted answer may be wrong."""
 
 import re
 from collections.abc import Sequence
 
 from edge_uq.data.datasets import class_key
-from edge_uq.decision.thresholds import Policy
+from edge_uq.decision.thresholds import DEFAULT_MAX_ERROR, DEFAULT_SENSITIVITY, Policy
 from edge_uq.errors import UsageError
 from edge_uq.progress import format_names
 
@@ -14,8 +14,17 @@ _MALIGNANT_WORDS = re.compile(
 _NEGATED = re.compile(r"\b(non|not|no|benign)\b")
 
 
-def make_policy(classes: Sequence[str], critical: Sequence[str] | None, max_error: float) -> Policy:
+def make_policy(
+    classes: Sequence[str],
+    critical: Sequence[str] | None,
+    max_error: float | None = None,
+    sensitivity: float | None = None,
+) -> Policy:
     """Return the policy. Without `critical`, classes with a known malignant name are; `["none"]` means none is."""
+    max_error = DEFAULT_MAX_ERROR if max_error is None else max_error
+    sensitivity = DEFAULT_SENSITIVITY if sensitivity is None else sensitivity
+    if not 0.5 <= sensitivity < 1:
+        raise UsageError(f"--sensitivity must be at least 0.5 and under 1, not {sensitivity}; 95% is 0.95")
     if not 0 < max_error < 1:
         raise UsageError(f"--max-error must lie between 0 and 1, not {max_error}; 5% is 0.05")
     if not critical:
@@ -25,7 +34,7 @@ def make_policy(classes: Sequence[str], critical: Sequence[str] | None, max_erro
                 f"which of {format_names(classes, 20)} must never be missed? "
                 "Name each with --critical, or give --critical none"
             )
-        return Policy(critical=found, max_error=max_error)
+        return Policy(critical=found, max_error=max_error, sensitivity=sensitivity)
     wanted = {class_key(name) for name in critical}
     known = {class_key(name) for name in classes}
     if wanted == {"none"} and "none" not in known:
@@ -34,7 +43,11 @@ def make_policy(classes: Sequence[str], critical: Sequence[str] | None, max_erro
         raise UsageError(
             f"--critical {format_names(unknown)}: no such class; the model has {format_names(classes, 20)}"
         )
-    return Policy(critical=tuple(name for name in classes if class_key(name) in wanted), max_error=max_error)
+    return Policy(
+        critical=tuple(name for name in classes if class_key(name) in wanted),
+        max_error=max_error,
+        sensitivity=sensitivity,
+    )
 
 
 def _sounds_malignant(name: str) -> bool:

@@ -22,13 +22,15 @@ from edge_uq.calibration.fitting.measurement import (
     select_held_out,
 )
 from edge_uq.calibration.fitting.policy import make_policy
-from edge_uq.calibration.outputs import run_dataset, summarise
+from edge_uq.calibration.fitting.support import report_support
+from edge_uq.calibration.outputs import run_dataset
+from edge_uq.calibration.samples import summarise, thinned
 from edge_uq.data.datasets import read_examples, read_unlabelled
 from edge_uq.data.grouping import group_images
 from edge_uq.data.label_files import USUAL_COLUMNS, Columns
 from edge_uq.data.splits import Split, SplitFingerprints
 from edge_uq.decision.ood_scores import MEASURES
-from edge_uq.decision.thresholds import DEFAULT_MAX_ERROR, Calibration, MethodCalibration, Policy
+from edge_uq.decision.thresholds import Calibration, MethodCalibration, Policy
 from edge_uq.errors import UsageError
 from edge_uq.progress import ProgressCallback, silent
 from edge_uq.runtime.registry import open_sampler
@@ -47,6 +49,7 @@ def calibrate(
     unlabelled: bool = False,
     critical: Sequence[str] | None = None,
     max_error: float | None = None,
+    sensitivity: float | None = None,
     T: int = DEFAULT_T,
     parzen: Path | None = None,
     parzen_measure: str = "variance",
@@ -69,11 +72,11 @@ def calibrate(
     labelled = bool(examples[0].label)
     methods = list(dict.fromkeys(method.calibration_key for method in bundle.manifest.methods))
     if labelled:
-        policy = _policy(classes, old, critical, max_error)
+        policy = _policy(classes, old, critical, max_error, sensitivity)
     elif old is None or old_distances is None:
         raise UsageError(f"{model}: has never been calibrated, so unlabelled images are not enough; give labelled ones")
-    elif critical or max_error is not None:
-        raise UsageError("--critical and --max-error need labelled images")
+    elif critical or max_error is not None or sensitivity is not None:
+        raise UsageError("--critical, --max-error and --sensitivity need labelled images")
     else:
         methods, T = list(old.by_method), max(map(len, old.by_method.values()))
     if parzen_measure not in MEASURES:
@@ -86,6 +89,8 @@ def calibrate(
     if labelled:
         images = of_known_classes(images, classes, data, ", or give --unlabelled")
     images = select_held_out(images, seen, data)
+    if labelled:
+        report_support(CalibrationImages(images), classes, policy)
     held, distances = measure(
         sampler, CalibrationImages(images), methods, T, track, None if labelled else old_distances
     )
@@ -112,18 +117,22 @@ def calibrate(
 
 
 def _policy(
-    classes: Sequence[str], old: Calibration | None, critical: Sequence[str] | None, max_error: float | None
+    classes: Sequence[str],
+    old: Calibration | None,
+    critical: Sequence[str] | None,
+    max_error: float | None,
+    sensitivity: float | None,
 ) -> Policy:
     """What is not given stays as it was."""
-    if old and not critical:
-        critical = old.policy.critical or ["none"]
-    if max_error is None:
-        max_error = old.policy.max_error if old else DEFAULT_MAX_ERROR
-    return make_policy(classes, critical, max_error)
+    if old:
+        critical = critical or old.policy.critical or ["none"]
+        max_error = old.policy.max_error if max_error is None else max_error
+        sensitivity = old.policy.sensitivity if sensitivity is None else sensitivity
+    return make_policy(classes, critical, max_error, sensitivity)
 
 
 def _with_new_thresholds(old: Calibration, held: CalibrationOutputs, field: UnlabelledSamples | None) -> Calibration:
-    samples = held.samples
+    samples = {method: thinned(own) for method, own in held.samples.items()}
 
     def refitted(fitted: MethodCalibration, method: Method, taken: int | StoppingRule) -> MethodCalibration:
         found = measure_thresholds(summarise(samples[method], taken), method, taken, field)

@@ -8,14 +8,21 @@ from edge_uq.decision import thresholds
 # Normal priors that hold a small calibration set near "no change".
 _SLOPE_DEVIATION, _OFFSET_DEVIATION = 0.5, 1.5
 _FOLDS = 5
+# A slope and the offsets are settled long before this many images.
+_MAX_IMAGES = 5000
+
+Scaling = tuple[float, Floats]
 
 
-def fit_scaling(probabilities: Floats, labels: Integers) -> tuple[float, Floats]:
+def fit_scaling(probabilities: Floats, labels: Integers, start: Scaling | None = None) -> Scaling:
     """Return the slope and the (classes,) offsets of `thresholds.rescale` that best explain the labels.
 
     The offsets undo balanced training, which makes a rare class's calls far less often right than they look.
     """
     classes = probabilities.shape[1]
+    if len(labels) > _MAX_IMAGES:
+        kept = np.argsort(labels, kind="stable")[np.linspace(0, len(labels) - 1, _MAX_IMAGES).astype(int)]
+        probabilities, labels = probabilities[kept], labels[kept]
     logs = np.log(np.maximum(probabilities, thresholds.MIN_PROBABILITY))
     own = np.eye(classes)[labels]
     unchanged = np.r_[1.0, np.zeros(classes)]
@@ -26,7 +33,8 @@ def fit_scaling(probabilities: Floats, labels: Integers) -> tuple[float, Floats]
         return np.logaddexp.reduce(logits, axis=1).sum() - (own * logits).sum() + stiffness @ (at - unchanged) ** 2 / 2
 
     # The loss is convex, and an export fits some 1,800 of these: Newton's method needs about six steps for each.
-    at, current = unchanged, loss(unchanged)
+    at = unchanged if start is None else np.r_[start]
+    current = loss(at)
     for _ in range(50):
         rescaled = thresholds.rescale(probabilities, at[0], at[1:])
         centred = logs - (rescaled * logs).sum(axis=1, keepdims=True)
@@ -43,11 +51,14 @@ def fit_scaling(probabilities: Floats, labels: Integers) -> tuple[float, Floats]
     return float(at[0]), at[1:]
 
 
-def held_out_rescaled(probabilities: Floats, labels: Integers) -> Floats:
-    """Return (N, classes): each image's probabilities, rescaled by a fit to the other four fifths."""
-    fold = np.empty(len(labels), int)
-    fold[np.argsort(labels, kind="stable")] = np.arange(len(labels)) % _FOLDS
+def held_out_rescaled(probabilities: Floats, labels: Integers, lesions: Integers, start: Scaling) -> Floats:
+    """Return (N, classes): each image's probabilities, rescaled by a fit to the other four fifths of the lesions."""
+    _, first, own = np.unique(lesions, return_index=True, return_inverse=True)
+    fold = np.empty(len(first), int)
+    fold[np.argsort(labels[first], kind="stable")] = np.arange(len(first)) % _FOLDS
+    fold = fold[own]
     rescaled = np.empty(probabilities.shape)
     for held in (fold == number for number in np.unique(fold)):
-        rescaled[held] = thresholds.rescale(probabilities[held], *fit_scaling(probabilities[~held], labels[~held]))
+        scaling = fit_scaling(probabilities[~held], labels[~held], start)
+        rescaled[held] = thresholds.rescale(probabilities[held], *scaling)
     return rescaled

@@ -52,16 +52,27 @@ class JsonLines:
 class Table:
     def __init__(self, files: Sequence[str], classes: Sequence[str]) -> None:
         path, label = (max(len(printable(name)) for name in ("label", *names)) for names in (files, classes))
-        self._widths = (path, label, len("confidence"), len("entropy"), len("samples"), len("ood"), len("verdict"), 0)
+        self._widths = (
+            path,
+            label,
+            len("confidence"),
+            len("0.001"),
+            len("entropy"),
+            len("samples"),
+            len("ood"),
+            len("verdict"),
+            0,
+        )
 
     def header(self) -> str:
-        return self._line("path", "label", "confidence", "entropy", "samples", "ood", "verdict", "reasons")
+        return self._line("path", "label", "confidence", "risk", "entropy", "samples", "ood", "verdict", "reasons")
 
     def row(self, result: Result) -> str:
         # Rounding must not turn near-certainty into certainty.
         confidence = f"{min(result.confidence, 0.999):.3f}"
         cells = (
             confidence,
+            "-" if result.risk is None else f"{min(max(result.risk, 0.001), 0.999):.3f}",
             f"{result.entropy:.3f}",
             str(result.samples),
             "yes" if result.ood else "no",
@@ -82,7 +93,7 @@ class Csv:
             *("path", "label", "confidence", "verdict", "reasons", "prediction_set", "ood"),
             *(f"p_{name}" for name in classes),
             *("entropy", "variance", "bhattacharyya", "mutual_information", *(f"ood_{name}" for name in DISTANCES)),
-            *("samples", "method", "model", "backend", "calibration", "error"),
+            *("samples", "method", "model", "backend", "calibration", "error", "risk"),
         ]
 
     def header(self) -> str:
@@ -93,7 +104,7 @@ class Csv:
 
     def read(self, line: str) -> tuple[str, bool]:
         cells = next(csv.reader([line]))
-        return cells[0], bool(cells[len(self._columns) - 1])
+        return cells[0], bool(cells[self._columns.index("error")])
 
     def row(self, result: Result) -> str:
         fields = dict(vars(result))

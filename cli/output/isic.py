@@ -10,15 +10,16 @@ COLUMNS = {
     2018: ("MEL", "NV", "BCC", "AKIEC", "BKL", "DF", "VASC"),
     2019: ("MEL", "NV", "BCC", "AK", "BKL", "DF", "VASC", "SCC", "UNK"),
 }
+# The 2019 challenge divided 2018's AKIEC into AK and SCC.
+_FILED_UNDER = {2018: {"SCC": "AKIEC", "AK": "AKIEC"}, 2019: {"AKIEC": "AK"}}
 
 
 class Submission:
     def __init__(self, classes: Sequence[str], ood_thresholds: dict[str, float], year: int | None = None) -> None:
         names = [name.upper() for name in classes]
-        year = year or (2019 if {"AK", "SCC"} & set(names) else 2018)
+        year = year or (2019 if "AK" in names or ("SCC" in names and "AKIEC" not in names) else 2018)
         self.columns = COLUMNS[year]
-        # The 2019 challenge carried most of 2018's AKIEC over as AK.
-        self._column_of = ["AK" if name == "AKIEC" and year == 2019 else name for name in names]
+        self._column_of = [_FILED_UNDER[year].get(name, name) for name in names]
         if odd := [name for name, column in zip(classes, self._column_of, strict=True) if column not in self.columns]:
             raise UsageError(f"ISIC {year} has no class {format_names(odd)}; its classes are {', '.join(self.columns)}")
         if year == 2019 and not ood_thresholds:

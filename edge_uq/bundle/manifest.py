@@ -63,13 +63,19 @@ class Agreement(FrozenModel):
     ood_changed: int
     newly_wrongly_accepted: int
     """Of a critical class."""
+    error_bounds: tuple[float, float] | None = None
+    """For FP32 and then this precision, the upper bound on the share of critical lesions that are wrongly accepted."""
 
     def __str__(self) -> str:
+        critical = f"{self.newly_wrongly_accepted} of a critical class became wrongly accepted"
+        if self.error_bounds:
+            critical = "the bound on wrongly accepted critical lesions went from {:.1%} to {:.1%}".format(
+                *self.error_bounds
+            )
         return (
             f"the class changed for {self.class_changed} of {self.images} images "
             f"({self.class_changed / self.images:.1%}), the OOD flag for {self.ood_changed} "
-            f"({self.ood_changed / self.images:.1%}), and {self.newly_wrongly_accepted} of a critical class "
-            "became wrongly accepted"
+            f"({self.ood_changed / self.images:.1%}), and {critical}"
         )
 
 
@@ -87,6 +93,8 @@ class Manifest(FrozenModel):
     classes: tuple[str, ...] = Field(min_length=2)
     input: InputSpec
     views: ViewRanges
+    artefacts: bool = False
+    """Whether it was trained with casts, round fields, rulers and ink. Its OOD distances then forgive them."""
     precision: Precision = Precision.FP32
     agreement: dict[Method, Agreement] = Field(default_factory=dict)
     networks: tuple[Network, ...] = Field(min_length=1)

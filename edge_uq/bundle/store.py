@@ -16,7 +16,7 @@ from edge_uq.decision.thresholds import Calibration
 from edge_uq.errors import BundleError, UsageError
 from edge_uq.folders import visible_entries
 from edge_uq.progress import format_names
-from edge_uq.storage import sha256
+from edge_uq.storage import check_writable, sha256
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,8 @@ def write_tensors(path: Path, tensors: Tensors) -> None:
 
 
 def check_replaceable(out: Path) -> None:
-    """Refuse a target that holds anything but a bundle: it is replaced whole."""
+    """Refuse a target that cannot be written, or that holds anything but a bundle: it is replaced whole."""
+    check_writable(out)
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return
     try:

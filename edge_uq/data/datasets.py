@@ -33,6 +33,8 @@ class Example:
     """`train`, `val` or `test`, where the folders say so."""
     collection: str = ""
     """The labelled set that it came from, where several are read as one."""
+    attributes: tuple[str, ...] = ()
+    """Its cell in each of the columns' `attributes`, from any table beside it; empty where it has none."""
 
 
 def read_labelled(data: Path, columns: Columns = USUAL_COLUMNS) -> list[Example]:
@@ -89,6 +91,8 @@ def read_examples(data: Path, columns: Columns = USUAL_COLUMNS) -> list[Example]
     for other, fault in tables.items():
         if isinstance(fault, DataError) and not isinstance(fault, NoImageColumnError):
             log.warning("%s is not used for lesion ids: %s", other.name, fault)
+    if columns.attributes:
+        examples = _with_attributes(examples, [rows for rows in tables.values() if isinstance(rows, list)], columns)
     return sorted(examples, key=lambda example: example.name)
 
 
@@ -127,6 +131,20 @@ def _read_tables(folder: Path, columns: Columns, data: Path) -> dict[Path, list[
         except DataError as error:
             tables[path] = error
     return tables
+
+
+def _with_attributes(examples: list[Example], tables: list[list[Row]], columns: Columns) -> list[Example]:
+    cells: dict[str, list[tuple[str, ...]]] = defaultdict(list)
+    for row in (row for rows in tables for row in rows):
+        cells[_key(row.image)].append(row.attributes)
+
+    def attributes(example: Example) -> tuple[str, ...]:
+        parts = example.name.split("/")
+        tails = [_key(str(example.path.absolute())), *(_key("/".join(parts[start:])) for start in range(len(parts)))]
+        rows = [row for tail in tails for row in cells.get(tail, ())]
+        return tuple(next((row[i] for row in rows if row[i]), "") for i in range(len(columns.attributes)))
+
+    return [replace(example, attributes=attributes(example)) for example in examples]
 
 
 def _collections(root: Path, columns: Columns) -> list[Path]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import charset_normalizer
+from pydantic import Field
 
 from edge_uq.errors import DataError
 from edge_uq.progress import format_names
@@ -28,11 +29,13 @@ class Columns(FrozenModel):
     image: str | None = None
     label: str | None = None
     lesion: str | None = None
+    attributes: tuple[str, ...] = Field(default=(), exclude=True)
+    """Further columns to read, such as the sex or the site, for figures by group."""
 
     def choices(self) -> list[tuple[str, ...]]:
         """For the image, the label and the lesion: the names that may hold it."""
         usual = (IMAGE_COLUMNS, LABEL_COLUMNS, LESION_COLUMNS)
-        return [(_column_name(name),) if name else names for (_, name), names in zip(self, usual, strict=True)]
+        return [(_column_name(name),) if name else names for (_, name), names in zip(self, usual, strict=False)]
 
 
 USUAL_COLUMNS = Columns()
@@ -49,6 +52,8 @@ class Row:
     label: str
     """Lower case; empty where the file gives none."""
     lesion: str
+    attributes: tuple[str, ...] = ()
+    """Its cell in each of the columns' `attributes`; empty where it has none."""
 
 
 def read_rows(path: Path, columns: Columns = USUAL_COLUMNS) -> list[Row]:
@@ -58,6 +63,9 @@ def read_rows(path: Path, columns: Columns = USUAL_COLUMNS) -> list[Row]:
     for name in (image, label, lesion):
         if name and list(map(_column_name, header)).count(name) > 1:
             raise DataError(f"{path}: two columns are named {name}; keep one")
+    attributes = [
+        {_column_name(name): name for name in header}.get(_column_name(one), "") for one in columns.attributes
+    ]
     records = [(line, dict(zip(header, cells, strict=False))) for line, cells in lines]
     classes = (
         [] if label or columns.label else _one_hot_columns(header, [record for _, record in records], {image, lesion})
@@ -68,6 +76,7 @@ def read_rows(path: Path, columns: Columns = USUAL_COLUMNS) -> list[Row]:
             record.get(image, ""),
             _one_hot_label(record, classes, f"{path}, line {line}") if classes else record.get(label, "").lower(),
             record.get(lesion, "").lower() if lesion else "",
+            tuple(record.get(name, "") for name in attributes),
         )
         for line, record in records
     ]

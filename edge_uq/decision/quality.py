@@ -1,42 +1,127 @@
-"""Whether a picture is fit to be judged: exposure, glare and sharpness, measured on the input image."""
+"""Whether a picture is fit to be judged: its exposure, sharpness, resolution and framing, inside the field of view."""
+
+import math
+from dataclasses import dataclass
 
 import cv2
 import numpy as np
 
 from edge_uq.arrays import Flags, Floats, Pixels
+from edge_uq.imaging.field_of_view import field_mask
+from edge_uq.imaging.input_spec import InputSpec, Surround
+from edge_uq.imaging.loading import InputImage
 from edge_uq.result import Reason
 
-FAULTS = (Reason.TOO_DARK, Reason.TOO_BRIGHT, Reason.GLARE, Reason.BLURRED)
+
+@dataclass(frozen=True)
+class Check:
+    """A score where higher is worse, and how calibration sets its threshold."""
+
+    reason: Reason
+    retake: bool = True
+    """Whether failing it makes the verdict `retake`. Otherwise the image is referred."""
+    false_alarms: float = 0.005
+    """The threshold starts from the score that this share of usable pictures passes."""
+    margin: float = 0.1
+    """It is then moved out by this share of itself."""
+    floor: float = -math.inf
+    """It is never stricter than this."""
+    of_source: bool = False
+    """Whether it measures the source, which the input image alone does not show."""
+
+
+# Calibrations store their thresholds under these names, and caches in this order. Add new checks at the end.
+CHECKS = {
+    "too-dark": Check(Reason.TOO_DARK),
+    # In a set without any clipping or glare, the first white pixel would otherwise be a fault.
+    "too-bright": Check(Reason.TOO_BRIGHT, floor=0.02),
+    "glare": Check(Reason.GLARE, floor=0.01),
+    "blurred": Check(Reason.BLURRED),
+    "small-lesion": Check(Reason.SMALL_LESION, retake=False, false_alarms=0.02),
+    # Enlarged pictures pass only where the calibration's own were regularly enlarged.
+    "low-resolution": Check(Reason.LOW_RESOLUTION, false_alarms=0.05, margin=0, floor=1, of_source=True),
+    # The floor is a JPEG of quality 75 at the input's own size.
+    "heavily-compressed": Check(Reason.COMPRESSED, false_alarms=0.02, margin=1.5, floor=30, of_source=True),
+    "too-elongated": Check(Reason.UNFAMILIAR_SHAPE, retake=False, false_alarms=0, margin=0.05, of_source=True),
+    "too-square": Check(Reason.UNFAMILIAR_SHAPE, retake=False, false_alarms=0, margin=0.05, of_source=True),
+}
+RETAKE_REASONS = frozenset(check.reason for check in CHECKS.values() if check.retake)
 CLIPPED, WHITE = 250, 245
 # Twelve-bit data in a 16-bit file stays below level 16; resizing overshoots that a little.
 DARKEST_USABLE = 24
+MAX_LESION_CONTRAST = 40
+"""What is this many levels darker than the field's mean is lesion, however dark the darkest spot."""
 
 
-def measure(pixels: Pixels) -> Floats:
-    """Return (5,): a score for each of FAULTS, where higher is worse, and then the highest level."""
-    levels = pixels.reshape(len(pixels), -1)
+def lesion_cell(spec: InputSpec) -> int:
+    """Return the side of the cells in which a lesion's area is counted. Averaging over them removes hairs."""
+    return max(1, min(spec.height, spec.width) // 40)
+
+
+def measure(image: InputImage, spec: InputSpec) -> Floats:
+    """Return a score for each of CHECKS and then the highest level: (len(CHECKS) + 1,)."""
+    pixels, aspect = image.pixels, max(image.frame) / min(image.frame)
+    field = None if spec.surround is Surround.IGNORE else field_mask(pixels)
+    inside = pixels if field is None else pixels[field][None]
+    levels = inside.reshape(len(inside), -1)
     highest = int(levels.max())
     clipped = np.count_nonzero(levels >= CLIPPED) if highest >= CLIPPED else 0
-    white = cv2.countNonZero(cv2.inRange(pixels, np.full(3, WHITE), np.full(3, 255))) if highest >= WHITE else 0
-    # Green at half size: sensor noise and JPEG blocks would pass for detail at full size.
-    height, width = pixels.shape[0] // 2, pixels.shape[1] // 2
-    whole = cv2.extractChannel(pixels, 1)[: 2 * height, : 2 * width].astype(np.float32)
-    green = cv2.resize(whole, (width, height), interpolation=cv2.INTER_AREA)
-    middle = 2 * green[1:-1, 1:-1]
-    # Second differences across, down and along both diagonals. Motion blurs only one of them.
-    pairs = (
-        (green[1:-1, :-2], green[1:-1, 2:]),
-        (green[:-2, 1:-1], green[2:, 1:-1]),
-        (green[:-2, :-2], green[2:, 2:]),
-        (green[:-2, 2:], green[2:, :-2]),
-    )
-    detail = min(cv2.norm(cv2.add(*pair), middle, cv2.NORM_L1) for pair in pairs) / middle.size
-    mean = cv2.norm(levels, cv2.NORM_L1) / levels.size
-    return np.array([-mean, clipped / levels.size, 3 * white / levels.size, -detail, highest])
+    white = cv2.countNonZero(cv2.inRange(inside, np.full(3, WHITE), np.full(3, 255))) if highest >= WHITE else 0
+    green = cv2.extractChannel(pixels, 1).astype(np.float32)
+    scores = {
+        "too-dark": -cv2.norm(levels, cv2.NORM_L1) / levels.size,
+        "too-bright": clipped / levels.size,
+        "glare": 3 * white / levels.size,
+        "blurred": -_detail(green, field),
+        "small-lesion": -_lesion_span(green, field, lesion_cell(spec)),
+        "low-resolution": image.magnification,
+        # Shrinking a picture averages its compression errors away.
+        "heavily-compressed": image.quantisation * min(image.magnification, 1),
+        "too-elongated": aspect,
+        "too-square": -aspect,
+    }
+    return np.array([*(scores[name] for name in CHECKS), highest])
 
 
-def faults(scores: Floats, thresholds: dict[Reason, float]) -> dict[Reason, Flags]:
-    """Return (...) for each of FAULTS, from (..., 5) scores. A nearly black picture is too dark by any threshold."""
-    found = {fault: scores[..., place] > thresholds.get(fault, np.inf) for place, fault in enumerate(FAULTS)}
-    found[Reason.TOO_DARK] |= scores[..., -1] < DARKEST_USABLE
+def faults(scores: Floats, thresholds: dict[str, float]) -> dict[Reason, Flags]:
+    """Return (...) for each check's reason, from `measure`'s (..., scores). Near black is always too dark."""
+    found = {Reason.TOO_DARK: scores[..., -1] < DARKEST_USABLE}
+    for place, (name, check) in enumerate(CHECKS.items()):
+        if name in thresholds:
+            found[check.reason] = (scores[..., place] > thresholds[name]) | found.get(check.reason, False)
     return found
+
+
+def _pooled(plane: Floats, cell: int) -> Floats:
+    height, width = plane.shape[0] // cell, plane.shape[1] // cell
+    return np.asarray(cv2.resize(plane[: cell * height, : cell * width], (width, height), None, 0, 0, cv2.INTER_AREA))
+
+
+def _cells_inside(field: Flags | None, cell: int) -> Pixels | None:
+    """Return 1 for each cell that lies wholly inside the field, as OpenCV takes a mask."""
+    return None if field is None else (_pooled(field.astype(np.float32), cell) > 0.999).astype(np.uint8)
+
+
+def _detail(green: Floats, field: Flags | None) -> float:
+    """Return the mean second difference in the smoothest of four directions. Motion blurs only one of them."""
+    # At half size: sensor noise and JPEG blocks would pass for detail at full size.
+    half, inside = _pooled(green, 2), _cells_inside(field, 2)
+    middle, inside = 2 * half[1:-1, 1:-1], None if inside is None else inside[1:-1, 1:-1]
+    pairs = (
+        (half[1:-1, :-2], half[1:-1, 2:]),
+        (half[:-2, 1:-1], half[2:, 1:-1]),
+        (half[:-2, :-2], half[2:, 2:]),
+        (half[:-2, 2:], half[2:, :-2]),
+    )
+    count = middle.size if inside is None else max(1, cv2.countNonZero(inside))
+    return min(cv2.norm(cv2.add(*pair), middle, cv2.NORM_L1, inside) for pair in pairs) / count
+
+
+def _lesion_span(green: Floats, field: Flags | None, cell: int) -> float:
+    """Return the diameter, in input pixels, of a disc as large as all that is clearly darker than the field."""
+    cells, inside = _pooled(green, cell), _cells_inside(field, cell)
+    if not (cells := cells if inside is None else cells[inside > 0]).size:
+        return 0
+    mean = float(cells.mean())
+    contrast = min((mean - float(cells.min())) / 2, MAX_LESION_CONTRAST)
+    return 2 * cell * math.sqrt(np.count_nonzero(cells < mean - contrast) / math.pi)

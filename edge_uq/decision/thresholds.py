@@ -7,12 +7,14 @@ import numpy as np
 from pydantic import Field
 
 from edge_uq.arrays import Flags, Floats, Integers
-from edge_uq.result import Reason
 from edge_uq.sampling.methods import Method
 from edge_uq.sampling.stopping import StoppingRule
 from edge_uq.schema import FrozenModel, stored_as
 
 DEFAULT_MAX_ERROR = 0.05
+DEFAULT_SENSITIVITY = 0.95
+CONFIDENCE_LEVEL = 0.9
+"""Of every bound: a limit may be broken in at most a tenth of all calibrations."""
 MIN_PROBABILITY = 1e-12
 
 
@@ -22,6 +24,14 @@ class Bin(FrozenModel):
     count: int
     confidence: float | None
     accuracy: float | None
+
+
+class OperatingPoint(FrozenModel):
+    """The two thresholds that a calibration would have had under another sensitivity."""
+
+    sensitivity: float
+    risk_threshold: float
+    accept_threshold: float | None
 
 
 class MethodCalibration(FrozenModel):
@@ -39,16 +49,30 @@ class MethodCalibration(FrozenModel):
     ece: float
     accepted: int
     accepted_wrong: int
+    risk_threshold: float | None = None
+    """An image is cleared only with a lower risk, so 0 clears none. None where no sensitivity is promised."""
+    alternatives: tuple[OperatingPoint, ...] = ()
 
 
 class Policy(FrozenModel):
     critical: tuple[str, ...]
     """Spelt as the model's classes are."""
     max_error: float
+    sensitivity: float | None = None
+    """Of a critical class's lesions, the share that must not be cleared. Formats 1 and 2 promise none."""
 
     def is_critical(self, classes: Sequence[str]) -> Flags:
         """Return (classes,)."""
         return np.array([name in self.critical for name in classes])
+
+
+class PromisedGroup(FrozenModel):
+    """The lesions that one bound on the share cleared rests on: one critical class's, or those of all scarce ones."""
+
+    classes: tuple[str, ...]
+    lesions: int
+    max_cleared: int | None
+    """How many of them may fall under the risk threshold; None where they are too few for any bound."""
 
 
 class Calibration(FrozenModel):
@@ -68,8 +92,11 @@ class Calibration(FrozenModel):
     stopping: StoppingRule | None = None
     adaptive: dict[Method, MethodCalibration] = Field(default_factory=dict)
     """For the methods that vary the views: the calibration of what `stopping` gives."""
-    quality_thresholds: Annotated[dict[Reason, float], stored_as("quality_limits")] = Field(default_factory=dict)
-    """A picture whose score passes one of these must be retaken."""
+    quality_thresholds: Annotated[dict[str, float], stored_as("quality_limits")] = Field(default_factory=dict)
+    """By the names of `quality.CHECKS`."""
+    lesions: int | None = None
+    """The number of separate lesions behind both limits. Formats 1 and 2 counted images."""
+    promised: tuple[PromisedGroup, ...] = ()
     build: str | None = None
     """The TensorRT engine that was measured."""
 
@@ -84,6 +111,11 @@ def rescale(probabilities: Floats, slope: float, offsets: Floats) -> Floats:
 def confidence(rescaled: Floats, label: Integers) -> Floats:
     """Return (...): the calibrated chance that `label` is right. Chosen before rescaling, it need not lead after."""
     return np.take_along_axis(rescaled, label[..., None], axis=-1)[..., 0]
+
+
+def risk(rescaled: Floats, is_critical: Flags) -> Floats:
+    """Return (...): the calibrated chance of any critical class."""
+    return np.minimum(rescaled[..., is_critical].sum(axis=-1), 1)
 
 
 def prediction_sets(rescaled: Floats, label: Integers, thresholds: Floats) -> Flags:

@@ -1,5 +1,6 @@
 """From samples to results. `apply_accept_rule` is the one rule: calibration fits through it, and inference obeys it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +22,7 @@ class Decisions:
     """What the accept rule found for (...) images."""
 
     confidence: Floats
+    risk: Floats
     prediction_sets: Flags
     """(..., classes)"""
     reasons: Reasons
@@ -40,6 +42,13 @@ def ood_reasons(scores: dict[str, Floats], ood_thresholds: dict[str, float]) -> 
     return reasons
 
 
+def verdict_for(reasons: Collection[Reason]) -> Verdict:
+    """Return the verdict that these reasons make. `retake` goes before `refer`."""
+    if not reasons:
+        return Verdict.ACCEPT
+    return Verdict.REFER if quality.RETAKE_REASONS.isdisjoint(reasons) else Verdict.RETAKE
+
+
 def apply_accept_rule(
     rescaled: Floats,
     labels: Integers,
@@ -47,18 +56,20 @@ def apply_accept_rule(
     is_critical: Flags,
     conformal_thresholds: Floats,
     accept_threshold: float | None,
+    risk_threshold: float | None,
 ) -> Decisions:
     """Decide on (...) predicted `labels`, given their (..., classes) calibrated probabilities.
 
     `screened` holds the reasons that do not depend on the probabilities, such as the OOD flags.
     """
-    confidence = thresholds.confidence(rescaled, labels)
+    confidence, risk = thresholds.confidence(rescaled, labels), thresholds.risk(rescaled, is_critical)
+    within_promise = is_critical[labels] | (risk < (np.inf if risk_threshold is None else risk_threshold))
     sets = thresholds.prediction_sets(rescaled, labels, conformal_thresholds)
     reasons = {
         Reason.UNCERTAIN: ~(confidence >= (np.inf if accept_threshold is None else accept_threshold)),
-        Reason.CRITICAL_POSSIBLE: thresholds.other_critical(sets, labels, is_critical),
+        Reason.CRITICAL_POSSIBLE: thresholds.other_critical(sets, labels, is_critical) | ~within_promise,
     }
-    return Decisions(confidence, sets, screened | reasons)
+    return Decisions(confidence, risk, sets, screened | reasons)
 
 
 @dataclass(frozen=True)
@@ -99,10 +110,11 @@ class DecisionRule:
                 calibration.policy.is_critical(self.classes),
                 np.array(fitted.conformal_thresholds),
                 fitted.accept_threshold,
+                fitted.risk_threshold,
             )
         else:
             status, reasons = CalibrationStatus.NONE, faults | ood | {Reason.UNCALIBRATED: np.array(True)}
-            decisions = Decisions(mean.max(), np.ones(len(mean), bool), reasons)
+            decisions = Decisions(mean.max(), np.array(np.nan), np.ones(len(mean), bool), reasons)
         holding = tuple(reason for reason, holds in decisions.reasons.items() if holds)
         numbers = {name: float(score) for name, score in scores.items()}
         likeliest_first = np.argsort(-mean, kind="stable")
@@ -118,13 +130,14 @@ class DecisionRule:
             ood=any(ood.values()),
             ood_scores=numbers,
             prediction_set=tuple(self.classes[i] for i in likeliest_first if decisions.prediction_sets[i]),
-            verdict=Verdict.RETAKE if any(faults.values()) else Verdict.REFER if holding else Verdict.ACCEPT,
+            verdict=verdict_for(holding),
             reasons=holding,
             samples=len(samples),
             method=method,
             model=self.model,
             backend=self.backend,
             calibration=status,
+            risk=None if status is CalibrationStatus.NONE else float(decisions.risk),
         )
 
     def stopping_rule(self, method: Method) -> StoppingRule | None:

@@ -45,13 +45,15 @@ class InputImage:
 
 
 def load_input_image(
-    source: ImageSource, spec: InputSpec, channels: Channels = "rgb", roi: Sequence[float] | None = None
+    source: ImageSource | InputImage, spec: InputSpec, channels: Channels = "rgb", roi: Sequence[float] | None = None
 ) -> InputImage:
-    """Return the image as `spec` frames it. Transparent pixels are laid over white.
+    """Return the image as `spec` frames it. Transparent pixels are laid over white, and an InputImage is kept.
 
     `channels` declares the order of an array's colours. `roi` is (left, top, right, bottom) in the upright image's
     pixels; that region then takes the place of the whole frame.
     """
+    if isinstance(source, InputImage):
+        return source
     if channels not in ("rgb", "bgr") or (channels == "bgr" and not isinstance(source, np.ndarray)):
         raise UsageError(f"channels={channels!r}: use 'rgb', or 'bgr' for an array from OpenCV")
     if not isinstance(source, str | os.PathLike | bytes | Image.Image | np.ndarray):

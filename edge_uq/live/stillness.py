@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 import cv2
 import numpy as np
 
-from edge_uq.arrays import Floats, Pixels
+from edge_uq.arrays import Floats
+from edge_uq.decision.verdict import verdict_for
 from edge_uq.errors import UsageError
+from edge_uq.imaging.loading import InputImage
 from edge_uq.predictor import Predictor
 from edge_uq.result import Reason, Result, Verdict
 from edge_uq.sampling.methods import DEFAULT_T, Method
@@ -48,20 +50,20 @@ class StillnessTracker:
         self._period, self._since, self._decided = -1, 0.0, False
         self._referred: deque[Floats] = deque(maxlen=_MAX_REMEMBERED)
 
-    def step(self, pixels: Pixels, time: float, frame: int) -> Answer | None:
-        """None while the period's verdict stands."""
-        small = cv2.resize(pixels, (32, 32), interpolation=cv2.INTER_AREA).astype(np.float32)
+    def step(self, image: InputImage, time: float, frame: int) -> Answer | None:
+        """Return None while the period's verdict stands."""
+        small = cv2.resize(image.pixels, (32, 32), interpolation=cv2.INTER_AREA).astype(np.float32)
         # Against the period's first frame, not the last one, so that a slow drift ends the period too.
         if self._first is None or _change(self._first, small) > _MAX_CHANGE:
             self._first, self._since, self._decided = small, time, False
             self._period += 1
         if self._decided:
             return None
-        result = self._predictor.predict(pixels, method=Method.SINGLE)
+        result = self._predictor.predict(image, method=Method.SINGLE)
         # A picture that must be retaken uses up no try: the focus or the light may yet settle.
         if time - self._since < self._hold or result.verdict is Verdict.RETAKE:
             return Answer(_withheld(result, Reason.PROVISIONAL), False, self._period, frame)
-        result = self._predictor.predict(pixels, self._T, self._method)
+        result = self._predictor.predict(image, self._T, self._method)
         # A hand cannot hold still for long, so one lesion gets many periods. Each would be another try at `accept`.
         colours = np.quantile(small.reshape(-1, 3), np.linspace(0.05, 0.95, 10), axis=0)
         if any(np.abs(colours - earlier).mean() < _SAME_COLOURS for earlier in self._referred):
@@ -82,5 +84,5 @@ def _change(first: Floats, now: Floats) -> float:
 
 
 def _withheld(result: Result, reason: Reason) -> Result:
-    verdict = Verdict.REFER if result.verdict is Verdict.ACCEPT else result.verdict
-    return replace(result, verdict=verdict, reasons=(*result.reasons, reason))
+    reasons = (*result.reasons, reason)
+    return replace(result, verdict=verdict_for(reasons), reasons=reasons)

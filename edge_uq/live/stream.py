@@ -98,7 +98,7 @@ class LiveStream:
         try:
             while taken := self._take():
                 frame, seconds, number = taken
-                answer = self._tracker.step(load_input_image(frame, self._spec, self._channels).pixels, seconds, number)
+                answer = self._tracker.step(load_input_image(frame, self._spec, self._channels), seconds, number)
                 with self._change:
                     answer = None if self._forget else answer
                     self._latest = answer or self._latest

@@ -46,7 +46,9 @@ class BackendEntry:
 def open_cpu_unchecked(bundle: Bundle, pool: ThreadPool | None = None) -> Sampler:
     """Return a sampler without the self-test, for recording the golden outputs."""
     pool = pool or ThreadPool()
-    return Sampler(bundle, "cpu", [CpuBackend(bundle.folder, network, pool) for network in bundle.manifest.networks])
+    return Sampler(
+        bundle, "cpu", [CpuBackend(bundle.folder, network, pool) for network in bundle.manifest.networks], pool=pool
+    )
 
 
 def _open_cpu(bundle: Bundle, pool: ThreadPool | None) -> Sampler:

@@ -8,6 +8,7 @@ import numpy as np
 
 from edge_uq.arrays import Floats, PixelBatch, Pixels
 from edge_uq.backends.protocol import Backend, Capacity
+from edge_uq.backends.thread_pool import ThreadPool
 from edge_uq.bundle.store import Bundle
 from edge_uq.errors import BackendError, DeviceMemoryError
 from edge_uq.runtime.batching import BatchPlanner, Step
@@ -31,9 +32,18 @@ class ImageOutputs:
 
 
 class Sampler:
-    def __init__(self, bundle: Bundle, backend: str, backends: Sequence[Backend], build: str | None = None) -> None:
+    def __init__(
+        self,
+        bundle: Bundle,
+        backend: str,
+        backends: Sequence[Backend],
+        build: str | None = None,
+        pool: ThreadPool | None = None,
+    ) -> None:
         """`backends` has one entry for each network. `build` names engines that were compiled for this machine."""
         self.manifest, self.backend, self.backends, self.build = bundle.manifest, backend, backends, build
+        self.pool = pool or ThreadPool()
+        """Where callers run groups of images, so that decoding and the passes share one limit on threads."""
         limits = [one.capacity for one in backends]
         self.capacity = Capacity(*map(min, zip(*((c.images, c.views, c.rows) for c in limits), strict=True)))
         planner = self._planner = BatchPlanner(bundle)

@@ -14,6 +14,7 @@ from edge_uq.arrays import Tensors
 from edge_uq.bundle import locations
 from edge_uq.bundle.store import read_tensors, write_tensors
 from edge_uq.calibration.fitting.measurement import CalibrationOutputs
+from edge_uq.calibration.samples import Samples
 from edge_uq.decision.ood_scores import Distances
 from edge_uq.errors import BundleError
 from edge_uq.progress import format_names
@@ -40,7 +41,7 @@ class CalibrationCache:
         """Return whether it holds all that a new measurement would."""
         stored = self.held.samples
         enough = all(m in stored and (stored[m].shape[1] >= T or not m.is_sampled) for m in methods)
-        return enough and len(self.held.labels) == images
+        return enough and self.held.lesions is not None and len(self.held.labels) == images
 
     def inherit(self, sampler: Sampler, methods: Sequence[Method], T: int) -> "CalibrationCache | None":
         """Return what it holds of these methods up to T, if the sampler gives its golden outputs."""
@@ -50,20 +51,24 @@ class CalibrationCache:
         stored = self.held.samples
         if missing := format_names(method for method in methods if method not in stored):
             log.warning("the run was never calibrated for %s, which will refer every image; give --data", missing)
-        samples = {method: stored[method][:, :T] for method in methods if method in stored}
+        samples: dict[Method, Samples] = {method: stored[method][:, :T] for method in methods if method in stored}
         return replace(self, held=replace(self.held, samples=samples))
 
     def write(self, run: Path) -> None:
         groups: dict[str, Tensors] = {
-            "samples": {method.value: samples for method, samples in self.held.samples.items()},
+            "samples": {method.value: samples[:] for method, samples in self.held.samples.items()},
             "scores": self.held.distances,
             "distances": self.distances.tensors(),
             "golden": self.golden,
         }
         tensors = {f"{group}/{name}": array for group, arrays in groups.items() for name, array in arrays.items()}
         tensors["labels"] = self.held.labels
-        if self.held.quality_thresholds is not None:
-            tensors["quality_limits"] = self.held.quality_thresholds
+        optional = {
+            "quality_limits": self.held.quality_thresholds,
+            "lesions": self.held.lesions,
+            "quality": self.held.quality,
+        }
+        tensors |= {name: array for name, array in optional.items() if array is not None}
         with atomic_file(run / CACHE_FILE) as draft:
             write_tensors(draft, tensors | {"sha256": frombuffer(_checksum(tensors), uint8)})
 
@@ -83,9 +88,12 @@ class CalibrationCache:
         def group(prefix: str) -> Tensors:
             return {name.removeprefix(prefix): array for name, array in tensors.items() if name.startswith(prefix)}
 
-        samples = {Method(name): array for name, array in group("samples/").items()}
+        samples: dict[Method, Samples] = {Method(name): array for name, array in group("samples/").items()}
         held = CalibrationOutputs(
-            samples, tensors["labels"], dict(sorted(group("scores/").items())), tensors.get("quality_limits")
+            samples,
+            tensors["labels"],
+            dict(sorted(group("scores/").items())),
+            *map(tensors.get, ("quality_limits", "lesions", "quality")),
         )
         return cls(held, Distances.from_tensors(group("distances/")), group("golden/"))
 

@@ -8,8 +8,9 @@ from edge_uq.bundle.manifest import Precision
 from edge_uq.bundle.store import check_replaceable
 from edge_uq.calibration.fitting.measurement import CalibrationImages
 from edge_uq.calibration.fitting.policy import make_policy
+from edge_uq.calibration.fitting.support import report_support
 from edge_uq.data.label_files import USUAL_COLUMNS, Columns
-from edge_uq.decision.thresholds import DEFAULT_MAX_ERROR, Policy
+from edge_uq.decision.thresholds import Policy
 from edge_uq.errors import ExportError
 from edge_uq.export.precision import agreement
 from edge_uq.runtime.registry import BackendName, Engine, calibration_backends
@@ -26,13 +27,15 @@ class ExportOptions:
     columns: Columns = USUAL_COLUMNS
     critical: Sequence[str] | None = None
     max_error: float | None = None
+    sensitivity: float | None = None
     T: int = DEFAULT_T
-    precision: Precision = Precision.FP32
+    precision: Precision | None = None
+    """None is FP32, except that the shipped run takes the shipped bundle's precision."""
     engine: Engine = Engine.ONNX
     backend: BackendName = BackendName.AUTO
 
     def policy(self, classes: Sequence[str]) -> Policy:
-        return make_policy(classes, self.critical, DEFAULT_MAX_ERROR if self.max_error is None else self.max_error)
+        return make_policy(classes, self.critical, self.max_error, self.sensitivity)
 
     def backends(self) -> list[BackendName]:
         """Return the back ends to try. The first that works runs the calibration."""
@@ -45,9 +48,11 @@ class ExportOptions:
         check_replaceable(self.out)
         self.backends()
 
-    def check_images(self, images: CalibrationImages | None) -> None:
-        """Refuse a lower precision that these images cannot make or check."""
-        if self.precision is Precision.FP32:
+    def check_images(self, images: CalibrationImages | None, classes: Sequence[str]) -> None:
+        """Say what these images can support, and refuse a lower precision that they cannot make or check."""
+        if images:
+            report_support(images, classes, self.policy(classes))
+        if self.precision is None or self.precision is Precision.FP32:
             return
         held, needed = len(images.held_out) if images else 0, agreement.min_images(self.precision)
         if images is None or held < needed:

@@ -54,6 +54,7 @@ class Model:
     views: ViewRanges
     methods: tuple[Method, ...]
     seen: SplitFingerprints
+    artefacts: bool = False
 
 
 def write_bundle(
@@ -68,7 +69,7 @@ def write_bundle(
     `options.out` is replaced only once the new bundle is whole and has passed its gate.
     """
     with atomic_folder(options.out) as draft:
-        if options.precision is Precision.FP32:
+        if options.precision in (None, Precision.FP32):
             return _calibrate(_write(model, options, draft), model, options, images, stored, track)
         assert images is not None
         scratch = draft / ".scratch"
@@ -107,9 +108,8 @@ def _write_lower(
     if not BACKENDS[BackendName(backend)].on_gpu and options.precision is Precision.FP16:
         judged = rounding.with_calibration(backend, calibration, distances)
         judged.seal(model.seen)
-    examples = [image.example for image in images.held_out]
-    found = agreement.compare(exact.folder, judged.folder, backend, examples, calibration.policy, track)
-    agreement.check(found, options.precision)
+    found = agreement.compare(exact.folder, judged.folder, backend, images.held_out, calibration.policy, track)
+    agreement.check(found, bundle.manifest.precision)
     Bundle(draft, bundle.manifest.model_copy(update={"agreement": found})).seal(model.seen)
 
 
@@ -149,7 +149,8 @@ def _write(model: Model, options: ExportOptions, folder: Path) -> Bundle:
         classes=model.classes,
         input=model.input,
         views=model.views,
-        precision=options.precision,
+        artefacts=model.artefacts,
+        precision=options.precision or Precision.FP32,
         networks=tuple(networks),
     )
     bundle = Bundle(folder, manifest)

@@ -8,7 +8,7 @@ import numpy as np
 
 from edge_uq.data.datasets import class_key
 from edge_uq.errors import UsageError, check_integer
-from edge_uq.imaging.input_spec import Fit, InputSpec, Interpolation, Normalisation
+from edge_uq.imaging.input_spec import Fit, InputSpec, Interpolation, Normalisation, Surround
 from edge_uq.views import ViewRanges
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -63,6 +63,7 @@ class ModelDescription:
             width=int(sides[1]),
             fit=Fit.named(self.fit or Fit.CROP),
             interpolation=Interpolation.named(self.interpolation or Interpolation.LANCZOS),
+            surround=Surround.MASK,
             normalisation=self.normalisation(),
         )
 

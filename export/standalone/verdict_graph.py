@@ -9,24 +9,20 @@ from edge_uq.decision.ood_scores import DISTANCES, OOD_SCORES
 from edge_uq.decision.thresholds import MIN_PROBABILITY
 from edge_uq.decision.verdict import DecisionRule, method_calibration
 from edge_uq.export.graph.editing import Builder
+from edge_uq.export.standalone.quality_graph import add_quality
 from edge_uq.imaging.input_spec import InputSpec
 from edge_uq.result import Reason
 from edge_uq.sampling.methods import Method
 
 _FIRST_REASONS = (
-    *quality.FAULTS,
+    *(Reason.TOO_DARK, Reason.TOO_BRIGHT, Reason.GLARE, Reason.BLURRED),
     Reason.NEW_CAMERA,
     *(Reason.UNFAMILIAR_IMAGE, Reason.UNFAMILIAR_LESION, Reason.UNFAMILIAR_SPREAD),
-    *(Reason.UNCERTAIN, Reason.CRITICAL_POSSIBLE),
+    *(Reason.UNCERTAIN, Reason.CRITICAL_POSSIBLE, Reason.SMALL_LESION),
 )
 REASONS = tuple(dict.fromkeys([*_FIRST_REASONS, *(score.reason for score in OOD_SCORES.values())]))
 """The entries of the `reasons` output. New ones go at the end, so that no host's places move."""
 _FLOAT, _INT = TensorProto.FLOAT, TensorProto.INT32
-
-# `quality.measure`'s four second differences, as kernels.
-_BENDS = np.zeros((4, 3, 3), np.float32)
-_BENDS[:, 1, 1] = -2
-_BENDS[0, 1, ::2] = _BENDS[1, ::2, 1] = _BENDS[2, (0, 2), (0, 2)] = _BENDS[3, (0, 2), (2, 0)] = 1
 
 
 def add_verdict(
@@ -69,20 +65,25 @@ def add_verdict(
     )
     critical = calibration.policy.is_critical(decision_rule.classes).astype(float)
 
-    scores = _quality(op, spec)
+    scores, highest = add_quality(op, spec)
     faults = {
-        fault: beyond(score, calibration.quality_thresholds.get(fault, 1e9))
-        for fault, score in zip(quality.FAULTS, scores, strict=False)
+        quality.CHECKS[name].reason: beyond(score, calibration.quality_thresholds.get(name, 1e9))
+        for name, score in scores.items()
     }
-    faults[Reason.TOO_DARK] = op("Max", faults[Reason.TOO_DARK], beyond(float(quality.DARKEST_USABLE), scores[-1]))
+    faults[Reason.TOO_DARK] = op("Max", faults[Reason.TOO_DARK], beyond(float(quality.DARKEST_USABLE), highest))
     raised = faults | out_of_distribution
     raised[Reason.UNCERTAIN] = beyond(fitted.accept_threshold or 2.0, confidence)
-    raised[Reason.CRITICAL_POSSIBLE] = op("ReduceMax", op("Mul", op("Sub", in_set, is_label), critical))
+    risk = op("Min", op("ReduceSum", op("Mul", rescaled, critical)), 1.0)
+    other_critical = op("ReduceMax", op("Mul", op("Sub", in_set, is_label), critical))
+    low_risk = op("Cast", op("Less", risk, 2.0 if fitted.risk_threshold is None else fitted.risk_threshold), to=_FLOAT)
+    within_promise = op("Max", op("Gather", critical, label), low_risk)
+    raised[Reason.CRITICAL_POSSIBLE] = op("Max", other_critical, op("Sub", 1.0, within_promise))
+    retake = op("Max", *(flag for reason, flag in faults.items() if reason in quality.RETAKE_REASONS))
     fixed = {reason: np.array([float(reason is Reason.NEW_CAMERA and calibration.new_camera)]) for reason in REASONS}
     reasons = op("Concat", *(raised.get(reason, fixed[reason]) for reason in REASONS), axis=0)
 
     outputs = {
-        "verdict": (op("Add", op("ReduceMax", reasons), op("Max", *faults.values())), _INT, 1),
+        "verdict": (op("Add", op("ReduceMax", reasons), retake), _INT, 1),
         "label": (label, _INT, 1),
         "confidence": (confidence, _FLOAT, 1),
         "probabilities": (mean, _FLOAT, classes),
@@ -91,6 +92,7 @@ def add_verdict(
         "ood_scores": (op("Concat", *distances.values(), axis=0), _FLOAT, len(distances)),
         "prediction_set": (in_set, _INT, classes),
         "reasons": (reasons, _INT, len(REASONS)),
+        "risk": (risk, _FLOAT, 1),
     }
     for name, (value, kind, width) in outputs.items():
         op("Cast", value, to=kind, output=name)
@@ -126,22 +128,3 @@ def _distance(op: Builder, distance: Mahalanobis, point: str, normalised: bool) 
     point = op("Div", point, op("Max", op("ReduceL2", point), 1e-12)) if normalised else point
     whitened = op("MatMul", op("Sub", point, distance.origin[None]), distance.whitening.T)
     return op("ReduceMin", op("ReduceL2", op("Sub", whitened, distance.centres), [1], keepdims=0))
-
-
-def _quality(op: Builder, spec: InputSpec) -> list[str]:
-    """Return `quality.measure`, each score as (1,)."""
-    pixels = op("Reshape", op("Cast", "square", to=_FLOAT), [-1, 3])
-    levels = op("Reshape", pixels, [-1])
-
-    def share_from(values: str, level: int) -> str:
-        return op("ReduceMean", op("Cast", op("GreaterOrEqual", values, float(level)), to=_FLOAT))
-
-    green = op("Reshape", op("Gather", pixels, [1], axis=1), [1, 1, spec.height, spec.width])
-    bends = op("Conv", op("AveragePool", green, kernel_shape=[2, 2], strides=[2, 2]), _BENDS[:, None])
-    return [
-        op("Neg", op("ReduceMean", levels)),
-        share_from(levels, quality.CLIPPED),
-        share_from(op("ReduceMin", pixels, [1], keepdims=0), quality.WHITE),
-        op("Neg", op("ReduceMin", op("ReduceMean", op("Abs", bends), [0, 2, 3], keepdims=0))),
-        op("ReduceMax", levels),
-    ]

@@ -1,6 +1,7 @@
 """A bundle as one ONNX file, from the input image to the verdict, for hosts that have no code of ours."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from edge_uq.backends.protocol import OUTPUTS, Capacity
 from edge_uq.bundle.manifest import GOLDEN_FILE
 from edge_uq.bundle.store import Bundle
 from edge_uq.decision.ood_scores import DISTANCES
+from edge_uq.decision.quality import CHECKS
 from edge_uq.errors import ExportError, UsageError
 from edge_uq.export.graph.editing import Builder, as_model, replace_nodes
 from edge_uq.export.standalone.verdict_graph import REASONS, add_verdict
@@ -20,7 +22,7 @@ from edge_uq.predictor import Predictor
 from edge_uq.result import CalibrationStatus, Verdict
 from edge_uq.runtime.batching import BatchPlanner
 from edge_uq.sampling.methods import Method
-from edge_uq.storage import atomic_file
+from edge_uq.storage import atomic_file, check_writable
 
 DEFAULT_SAMPLES = 16
 _MARK = "edge_uq_standalone"
@@ -28,7 +30,8 @@ _EVERYTHING = Capacity(1, 2**20, 2**20)
 
 
 def check_target(out: Path) -> None:
-    """Refuse to replace anything but an earlier standalone file."""
+    """Refuse a target that cannot be written, or that is anything but an earlier standalone file."""
+    check_writable(out)
     if out.exists() and not (out.is_file() and _MARK.encode() in out.read_bytes()):
         raise UsageError(f"{out}: exists and is not a standalone file of edge-uq's; choose another --out")
 
@@ -39,6 +42,14 @@ def write_standalone(bundle: Path, out: Path, method: Method | str | None = None
     with Predictor(bundle, "cpu", warm_up=False) as predictor:
         settings, decision_rule = predictor.settings(T, method), predictor.decision_rule
         golden = predictor.bundle.tensors(GOLDEN_FILE)
+        # The file is given the input image alone, so the checks of the source are left to its host.
+        thresholds = decision_rule.calibration.quality_thresholds if decision_rule.calibration else {}
+        of_source = {name: value for name, value in thresholds.items() if CHECKS[name].of_source}
+        if decision_rule.calibration:
+            own = {"quality_thresholds": dict(thresholds.items() - of_source.items())}
+            predictor.decision_rule = replace(
+                decision_rule, calibration=decision_rule.calibration.model_copy(update=own)
+            )
         expected = predictor.predict(golden["square"], T, method)
     if expected.calibration is CalibrationStatus.NONE:
         raise ExportError(
@@ -68,6 +79,7 @@ def write_standalone(bundle: Path, out: Path, method: Method | str | None = None
         "precision": predictor.bundle.manifest.precision,
         "size": json.dumps(predictor.bundle.manifest.size),
         "input": f"square: uint8 {spec.shape}, rows of R, G, B in sRGB. {spec.instructions()}",
+        "source_thresholds": json.dumps(of_source),
         "classes": json.dumps(predictor.classes, ensure_ascii=False),
         "critical": json.dumps(
             decision_rule.calibration.policy.critical if decision_rule.calibration else (), ensure_ascii=False

@@ -22,6 +22,7 @@ FIELDS = {
         "model",
         "backend",
         "calibration",
+        "risk",
     ),
 }
 
@@ -42,7 +43,7 @@ def test_the_whole_way_with_default_names(cli, small_data, tmp_path, monkeypatch
     answered = cli("infer", small_data / "nv" / "nv_0.png", "--T", 3, "--format", "jsonl")
     name = small_data.name
     assert (trained.out, exported.out) == (f"models/{name}\n", f"models/{name}-dropout\n")
-    assert "stay in every prediction set" in exported.err
+    assert "nothing will be cleared" in exported.err
     result = json.loads(answered.out)
     assert (result["model"], result["calibration"], result["verdict"]) == (f"{name}-dropout", "measured", "refer")
     assert f"model {name}-dropout" in answered.err

@@ -3,7 +3,7 @@ import pytest
 from drawn import blob
 
 from edge_uq import Method, UsageError
-from edge_uq.calibration.outputs import summarise
+from edge_uq.calibration.samples import summarise
 from edge_uq.runtime import budget
 from edge_uq.sampling.stopping import StoppingRule
 

@@ -1,0 +1,50 @@
+"""What a set of images can support, said before any of them is sampled."""
+
+import logging
+from collections.abc import Sequence
+
+from edge_uq.calibration import risk_control
+from edge_uq.calibration.fitting.measurement import CalibrationImages
+from edge_uq.data.datasets import class_numbers
+from edge_uq.decision.thresholds import Policy
+from edge_uq.progress import format_names
+
+log = logging.getLogger(__name__)
+
+
+def report_support(images: CalibrationImages, classes: Sequence[str], policy: Policy) -> None:
+    """Log which of the policy's limits these lesions are enough for, and how many more of which class the rest need."""
+    lesions = images.lesions()
+    count, needed = int(lesions.max()) + 1, risk_control.min_lesions(policy.max_error)
+    start = f"{len(lesions)} images of {count} lesions calibrate"
+    if count < needed:
+        log.warning(
+            "%s: too few for an error limit of %g, so every image will be referred; it takes at least %d more lesions",
+            start, policy.max_error, needed - count,
+        )  # fmt: skip
+    else:
+        log.info("%s; an error limit of %g needs %d of them to be sure answers", start, policy.max_error, needed)
+    if policy.sensitivity is None:
+        return
+    labels = class_numbers([image.example for image in images.held_out], classes)
+    groups, needed = (
+        risk_control.promised_groups(labels, lesions, classes, policy),
+        risk_control.min_lesions(1 - policy.sensitivity),
+    )
+    if enough := [
+        f"{' + '.join(one.classes)} ({one.lesions} lesions)" for one in groups if one.max_cleared is not None
+    ]:
+        log.info("they support a sensitivity of %g for %s", policy.sensitivity, format_names(enough, 20))
+    for group in groups:
+        names, missing = " or ".join(group.classes), needed - group.lesions
+        if group.max_cleared is None:
+            reachable = risk_control.error_bound(0, group.lesions)
+            lower = f", or give --sensitivity {int(100 - 100 * reachable) / 100:g}" * bool(reachable < 0.5)
+            log.warning(
+                "nothing will be cleared: a sensitivity of %g needs %d lesions of %s, and there are %d; add %d more%s",
+                policy.sensitivity, needed, names, group.lesions, missing, lower,
+            )  # fmt: skip
+        elif len(group.classes) > 1:
+            own = {name: len(set(lesions[labels == classes.index(name)])) for name in group.classes}
+            more = format_names((f"{needed - count} more of {name}" for name, count in own.items()), 20)
+            log.info("a promise for each of %s on its own needs %s", format_names(group.classes, 20), more)
