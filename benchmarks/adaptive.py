@@ -33,21 +33,19 @@ def main() -> None:
     accepted = {T: np.array([result.verdict is Verdict.ACCEPT for result in own]) for T, own in results.items()}
     fast, slow, same = np.array(seconds[None]), np.array(seconds[100]), labels[None] == labels[100]
     figures = {
-        "mean views (≤ 12)": boot.mean(np.array([result.samples for result in results[None]], float), everything),
+        "mean views": boot.mean(np.array([result.samples for result in results[None]], float), everything),
         "mean ms": boot.mean(1000 * fast, everything),
-        "times faster than T=100 (≥ 7)": boot.estimate(lambda rows: slow[rows].sum() / fast[rows].sum()),
-        "same class (≥ 0.98)": boot.share(same),
-        "same class, of those that adaptive accepts (≥ 0.995)": boot.share(same, accepted[None]),
-        "same verdict": boot.share(accepted[None] == accepted[100]),
+        "times faster than T=100": boot.estimate(lambda rows: slow[rows].sum() / fast[rows].sum()),
+        "same class": boot.share(same),
+        "same class, of those that adaptive accepts": boot.share(same, accepted[None]),
+        "same verdict": boot.share(np.array([a.verdict is b.verdict for a, b in zip(*results.values(), strict=True)])),
     }
     for T, name in ((None, "adaptive"), (100, "T=100")):
         right = labels[T] == truth
         figures |= {
             f"{name}: accepted": boot.share(accepted[T]),
-            f"{name}: right among accepted (≥ 0.92)": boot.share(right, accepted[T]),
-            f"{name}: melanomas accepted under another label (≤ 0.08)": boot.share(
-                accepted[T] & ~right, truth == "mel"
-            ),
+            f"{name}: right among accepted": boot.share(right, accepted[T]),
+            f"{name}: melanomas accepted under another label": boot.share(accepted[T] & ~right, truth == "mel"),
         }
     print(table(["figure", "value", "n"], [[name, figure, figure.n] for name, figure in figures.items()]))
 

@@ -19,12 +19,12 @@ from edge_uq.live.stillness import StillnessTracker
 
 TRIES = 16
 SPOIL: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "untouched (≤ 0.03)": np.copy,
-    "Gaussian blur, sigma 3 px (≥ 0.95)": lambda square: cv2.GaussianBlur(square, (0, 0), 3),
-    "motion blur, 15 px diagonally (≥ 0.95)": lambda square: cv2.filter2D(square, -1, np.eye(15) / 15),
-    "levels times 0.35 (≥ 0.95)": lambda square: cv2.convertScaleAbs(square, alpha=0.35),
-    "levels times 2 (≥ 0.95)": lambda square: cv2.convertScaleAbs(square, alpha=2),
-    "a white disc on 4% of it": lambda square: cv2.circle(square.copy(), (100, 120), 25, (255, 255, 255), cv2.FILLED),
+    "untouched": np.copy,
+    "Gaussian blur, sigma 3 px": lambda frame: cv2.GaussianBlur(frame, (0, 0), 3),
+    "motion blur, 15 px diagonally": lambda frame: cv2.filter2D(frame, -1, np.eye(15) / 15),
+    "levels times 0.35": lambda frame: cv2.convertScaleAbs(frame, alpha=0.35),
+    "levels times 2": lambda frame: cv2.convertScaleAbs(frame, alpha=2),
+    "a white disc on 4% of it": lambda frame: cv2.circle(frame.copy(), (150, 120), 33, (255, 255, 255), cv2.FILLED),
 }
 
 
@@ -32,32 +32,33 @@ def share(flags: list[bool]) -> Estimate:
     return Bootstrap([str(number) for number in range(len(flags))]).share(np.array(flags))
 
 
-def retakes(predictor: Predictor, squares: list[np.ndarray]) -> dict[str, Estimate]:
+def retakes(predictor: Predictor, frames: list[np.ndarray]) -> dict[str, Estimate]:
     return {
         f"retake: {name}": share(
-            [r.verdict is Verdict.RETAKE for r in predictor.predict_many(map(spoil, squares), method="single")]
+            [r.verdict is Verdict.RETAKE for r in predictor.predict_many(map(spoil, frames), method="single")]
         )
         for name, spoil in SPOIL.items()
     }
 
 
-def placed_again(square: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def placed_again(frame: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """As a hand would put the dermatoscope back: turned, shifted by up to 5%, and lit up to 3% otherwise."""
-    size = len(square)
-    move = cv2.getRotationMatrix2D((size / 2, size / 2), rng.uniform(0, 360), 1)
+    size = frame.shape[1::-1]
+    move = cv2.getRotationMatrix2D((size[0] / 2, size[1] / 2), rng.uniform(0, 360), 1)
     move[:, 2] += rng.uniform(-0.05, 0.05, 2) * size
-    moved = cv2.warpAffine(square, move, (size, size), None, cv2.INTER_LANCZOS4, cv2.BORDER_REFLECT)
+    moved = cv2.warpAffine(frame, move, size, None, cv2.INTER_LANCZOS4, cv2.BORDER_REFLECT)
     return cv2.convertScaleAbs(moved, alpha=rng.uniform(0.97, 1.03))
 
 
 def wrong_accepts(predictor: Predictor, melanomas: list[np.ndarray]) -> dict[str, Estimate]:
-    rng, first, asking, streamed = np.random.default_rng(0), [], [], []
-    for square in melanomas:
+    rng, first, asking, streamed, at_once = np.random.default_rng(0), [], [], [], []
+    spec = predictor.bundle.manifest.input
+    for frame in melanomas:
         tries, periods = (
-            [square, *(placed_again(square, rng) for _ in range(TRIES - 1))],
+            [frame, *(placed_again(frame, rng) for _ in range(TRIES - 1))],
             StillnessTracker(predictor, None, None, 0),
         )
-        answers = (periods.step(frame, number, number) for number, frame in enumerate(tries))
+        answers = (periods.step(load_input_image(one, spec), number, number) for number, one in enumerate(tries))
         alone, together = (
             [result.verdict is Verdict.ACCEPT and result.label != "mel" for result in results]
             for results in (predictor.predict_many(tries), [answer.result for answer in answers if answer])
@@ -65,22 +66,25 @@ def wrong_accepts(predictor: Predictor, melanomas: list[np.ndarray]) -> dict[str
         first.append(alone[0])
         asking.append(any(alone))
         streamed.append(any(together))
+        at_once.append(any(alone) and predictor.predict_lesion(tries).verdict is Verdict.ACCEPT)
     return {
         "melanomas wrongly accepted: one try": share(first),
         f"at any of {TRIES} tries, each asked alone": share(asking),
         f"at any of {TRIES} tries in one stream": share(streamed),
+        f"with all {TRIES} tries given to predict_lesion": share(at_once),
     }
 
 
-def standalone(predictor: Predictor, squares: list[np.ndarray]) -> dict[str, Estimate]:
+def standalone(predictor: Predictor, frames: list[np.ndarray]) -> dict[str, Estimate]:
     with tempfile.TemporaryDirectory() as folder:
         session = open_session(write_standalone(predictor.bundle.folder, Path(folder) / "one.onnx", T=16), CPU, 2)
-    found = [session.run(["verdict", "label"], {"square": square}) for square in squares]
+    inputs = [load_input_image(frame, predictor.bundle.manifest.input).pixels for frame in frames]
+    found = [session.run(["verdict", "label"], {"square": pixels}) for pixels in inputs]
     same = [
         (list(Verdict)[verdict[0]], predictor.classes[label[0]]) == (result.verdict, result.label)
-        for (verdict, label), result in zip(found, predictor.predict_many(squares, 16), strict=True)
+        for (verdict, label), result in zip(found, predictor.predict_many(frames, 16), strict=True)
     ]
-    return {"standalone at T=16: the runtime's verdict and label (≥ 0.99)": share(same)}
+    return {"standalone at T=16: the runtime's verdict and label": share(same)}
 
 
 def main() -> None:
@@ -88,9 +92,9 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     predictor = Predictor.reference("cpu")
     examples = [image.example for image in held_back(parser.parse_args().data, predictor)]
-    squares = [load_input_image(example.path, predictor.bundle.manifest.input).pixels for example in examples]
-    melanomas = [square for square, example in zip(squares, examples, strict=True) if example.label == "mel"]
-    figures = retakes(predictor, squares) | wrong_accepts(predictor, melanomas) | standalone(predictor, squares[:200])
+    frames = [cv2.imread(example.path, cv2.IMREAD_COLOR_RGB) for example in examples]
+    melanomas = [frame for frame, example in zip(frames, examples, strict=True) if example.label == "mel"]
+    figures = retakes(predictor, frames) | wrong_accepts(predictor, melanomas) | standalone(predictor, frames[::6])
     print(table(["figure", "value", "n"], [[name, figure, figure.n] for name, figure in figures.items()]))
 
 

@@ -12,7 +12,7 @@ from edge_uq.arrays import Flags, Floats, Integers
 from edge_uq.calibration.evaluation.bootstrap import Bootstrap
 from edge_uq.data.datasets import Example, class_numbers, read_labelled
 from edge_uq.data.grouping import group_images
-from edge_uq.data.splits import Split, split
+from edge_uq.data.splits import Split, make_split
 from edge_uq.export.dropout.masked_network import MaskedNetwork
 from edge_uq.progress import silent
 from edge_uq.sampling.masks import draw_masks
@@ -53,7 +53,7 @@ class Images:
 @cache
 def images(data: Path, part: Split, every: int = 1) -> Images:
     """A part of the split that training makes of this data."""
-    chosen = split(group_images(read_labelled(data)))[part][::every]
+    chosen = make_split(group_images(read_labelled(data)), GE.split_shares)[part][::every]
     examples = [image.example for image in chosen]
     groups = Bootstrap([image.group for image in chosen])
     return Images(f"{data.name}-{part}-{every}", examples, class_numbers(examples, CLASSES), groups)
@@ -110,7 +110,7 @@ class Model:
         """(N, count, 2)"""
 
         def sample() -> Floats:
-            (spec,) = MaskedNetwork(self.run().network(), [], self.scale.size).masks
+            (spec,) = MaskedNetwork(self.run().network(), [], self.run().record.recipe.input_spec).masks
             return self._head(self.features(of)[:, None] * draw_masks(spec, 0, np.arange(count), 0))
 
         return self._kept(f"{of.name}-dropout-{count}", sample)
@@ -123,8 +123,10 @@ class Model:
 
     def _features(self, of: Images, views: list[Views]) -> Floats:
         device = "cuda" if torch.cuda.is_available() else "cpu"
-        network = MaskedNetwork(self.run().network(), [], self.scale.size).to(device, memory_format=torch.channels_last)
-        squares = ImageSet.load(of.examples, of.labels, self.scale.size, silent)
+        network = MaskedNetwork(self.run().network(), [], self.run().record.recipe.input_spec).to(
+            device, memory_format=torch.channels_last
+        )
+        squares = ImageSet.load(of.examples, of.labels, self.run().record.recipe.input_spec, silent)
         chunks = np.array_split(np.arange(len(squares)), -(-len(squares) // 64))
         with torch.no_grad(), torch.autocast(device, torch.bfloat16, enabled=self.scale.bfloat16):
             by_view = [

@@ -1,4 +1,4 @@
-"""The images that a model was neither trained nor calibrated on."""
+"""The images of one split of a model's own data."""
 
 from pathlib import Path
 
@@ -8,7 +8,12 @@ from edge_uq.data.grouping import GroupedImage, group_images
 from edge_uq.data.splits import Split, known_splits
 
 
-def held_back(data: Path, predictor: Predictor) -> list[GroupedImage]:
+def by_split(data: Path, predictor: Predictor) -> dict[Split, list[GroupedImage]]:
     images = group_images(read_labelled(data))
-    parts = known_splits(images, predictor.bundle.seen())
-    return [image for image, part in zip(images, parts, strict=True) if part is Split.TEST]
+    known = known_splits(images, predictor.bundle.seen())
+    return {split: [image for image, own in zip(images, known, strict=True) if own is split] for split in Split}
+
+
+def held_back(data: Path, predictor: Predictor) -> list[GroupedImage]:
+    """Return those that the model was neither trained nor calibrated on."""
+    return by_split(data, predictor)[Split.TEST]

@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +40,16 @@ def load(run: Path) -> tuple[nn.Module, nn.Module, nn.Module, dict]:
     return normalise, body.eval(), last, record["recipe"]
 
 
+def fold_batch_norms(network: nn.Module) -> nn.Module:
+    """Each BatchNorm into the convolution before it. timm's carries the activation, which stays."""
+    for parent in list(network.modules()):
+        for (first, convolution), (second, norm) in pairwise(list(parent.named_children())):
+            if isinstance(convolution, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
+                setattr(parent, first, nn.utils.fuse_conv_bn_eval(convolution, norm))
+                setattr(parent, second, getattr(norm, "act", nn.Identity()))
+    return network
+
+
 def works(run: Path) -> dict[str, Work]:
     normalise, features, last, recipe = load(run)
     size, ranges = recipe["size"], recipe["views"]
@@ -47,7 +58,7 @@ def works(run: Path) -> dict[str, Work]:
     augment = v2.Compose(
         [
             v2.RandomRotation(ranges["rotation"], v2.InterpolationMode.BILINEAR),
-            v2.RandomResizedCrop(size, ranges["scale"], (1 / ranges["ratio"], ranges["ratio"])),
+            v2.RandomResizedCrop(size, (ranges["scale"][0], 1), (1 / ranges["ratio"], ranges["ratio"])),
             v2.ColorJitter(*(ranges[name] for name in ("brightness", "contrast", "saturation", "hue"))),
             v2.RandomHorizontalFlip(),
             v2.RandomVerticalFlip(),
@@ -61,9 +72,22 @@ def works(run: Path) -> dict[str, Work]:
     )
     last_channel = copy.deepcopy(features).to(memory_format=torch.channels_last)
     example = torch.zeros(4, 3, size, size).to(memory_format=torch.channels_last)
-    frozen = torch.jit.freeze(torch.jit.trace(last_channel, example))
+    # BatchNorm is folded before the weights are rounded to bfloat16.
+    fused = fold_batch_norms(copy.deepcopy(last_channel))
+    halved = copy.deepcopy(fused).to(torch.bfloat16, memory_format=torch.channels_last)
+    backbones = {
+        "frozen": (torch.jit.freeze(torch.jit.trace(last_channel, example)), torch.float32),
+        "frozen-bfloat16": (torch.jit.freeze(torch.jit.trace(halved, example.bfloat16())), torch.bfloat16),
+        "compiled-bfloat16": (torch.compile(halved, dynamic=False, options={"freezing": True}), torch.bfloat16),
+    }
 
-    def own_loop(backbone: nn.Module, chunk: int, image: Tensor) -> Tensor:
+    def one_pass(image: Tensor) -> Tensor:
+        """One backbone pass, and 100 heads."""
+        backbone, kind = backbones["frozen-bfloat16"]
+        pooled = backbone(normalise(image.float())[None].to(kind, memory_format=torch.channels_last)).float()
+        return last(functional.dropout(pooled.expand(T, -1), recipe["dropout"]))
+
+    def own_loop(backbone: nn.Module, kind: torch.dtype, chunk: int, image: Tensor) -> Tensor:
         logits = []
         for _ in range(T // chunk):
             angle, zoom = torch.rand(chunk) * 2 * torch.pi, torch.empty(chunk).uniform_(*ranges["scale"]).sqrt()
@@ -74,19 +98,20 @@ def works(run: Path) -> dict[str, Work]:
                 image.float().expand(chunk, -1, -1, -1), grid, "bilinear", "reflection", False
             )
             views = normalise((views * (1 + 0.1 * torch.randn(chunk, 3, 1, 1))).clamp_(0, 255))
-            pooled = backbone(views.contiguous(memory_format=torch.channels_last))
+            pooled = backbone(views.to(kind, memory_format=torch.channels_last)).float()
             logits.append(last(functional.dropout(pooled, recipe["dropout"])))
         return torch.cat(logits)
 
     return {
+        "one-pass": one_pass,
         "baal": lambda image: baal.predict_on_batch(normalise(image.float())[None], T)[0].T,
         "torch-uncertainty": lambda image: batched(normalise(image.float())[None]),
         "torch-uncertainty-loop": lambda image: looped(normalise(image.float())[None]),
         "torchvision-views": lambda image: once(normalise(torch.stack([augment(image) for _ in range(T)]).float())),
         **{
-            f"own-loop-{name}-{chunk}": partial(own_loop, backbone, chunk)
-            for name, backbone in (("eager", last_channel), ("frozen", frozen))
-            for chunk in (2, 4, 10)
+            f"own-loop-{name}-{chunk}": partial(own_loop, *backbone, chunk)
+            for name, backbone in backbones.items()
+            for chunk in ((10,) if name.startswith("compiled") else (4, 10, 20))
         },
     }
 

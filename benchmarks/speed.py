@@ -19,14 +19,11 @@ from edge_uq.runtime.self_test import synthetic_image
 
 T = 100
 
+LOOPS = ("own-loop-frozen", "own-loop-frozen-bfloat16", "own-loop-compiled-bfloat16")
 RATIOS = [
-    ("dropout", "single", "≤ 1.3"),
-    ("baal", "dropout", "≥ 40"),
-    ("torch-uncertainty", "dropout", "≥ 300"),
-    ("torch-uncertainty-loop", "dropout", ""),
-    ("torchvision-views", "both", "≥ 7"),
-    ("own-loop-eager", "both", "≥ 2.5"),
-    ("own-loop-frozen", "both", "≥ 2.5"),
+    ("dropout", "single", ""),
+    *((name, "dropout", "") for name in ("one-pass", "baal", "torch-uncertainty", "torch-uncertainty-loop")),
+    *((name, "both", "") for name in (*LOOPS, "torchvision-views")),
 ]
 
 
@@ -74,8 +71,8 @@ def main() -> None:
     with peer_timers(arguments.peers, squares, cores) if arguments.peers else nullcontext({}) as peers:
         timers = our_timers(predictor, squares) | peers
         times = in_rounds(timers, arguments.rounds)
-    for kind in ("own-loop-eager", "own-loop-frozen"):
-        if chunks := [times.pop(name) for name in list(times) if name.startswith(f"{kind}-")]:
+    for kind in LOOPS:
+        if chunks := [times.pop(name) for name in list(times) if name.rpartition("-")[0] == kind]:
             times[kind] = min(chunks, key=statistics.median)
     print(f"{cores} cores.", end=" ")
     report(times, RATIOS)

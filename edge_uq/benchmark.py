@@ -16,7 +16,7 @@ import numpy as np
 from edge_uq.backends.tensorrt.device import call, cuda_runtime
 from edge_uq.bundle.store import Bundle
 from edge_uq.errors import BackendError, MissingExtraError
-from edge_uq.imaging.loading import load_input_image
+from edge_uq.imaging.loading import ImageSource, load_input_image
 from edge_uq.predictor import Predictor
 from edge_uq.runtime.registry import BACKENDS, BackendName
 from edge_uq.runtime.self_test import synthetic_image
@@ -81,7 +81,8 @@ def measure(case: Case, files: Sequence[Path], seconds: float) -> Timing:
     free_before = _free_on_gpu() if entry and entry.on_gpu else None
     with Predictor(case.bundle, case.backend) as predictor:
         manifest = predictor.bundle.manifest
-        images = [load_input_image(file, manifest.input).pixels for file in files] or [synthetic_image(manifest.input)]
+        sources: Sequence[ImageSource] = files or [synthetic_image(manifest.input)]
+        images = [load_input_image(source, manifest.input) for source in sources]
         predictor.predict(images[0], case.T, case.method)
         times: list[float] = []
         samples, spent = [], 0.0
@@ -91,7 +92,7 @@ def measure(case: Case, files: Sequence[Path], seconds: float) -> Timing:
             times.append(time.perf_counter() - start)
             spent += times[-1]
         start = time.perf_counter()
-        done = sum(1 for _ in predictor.predict_many(islice(cycle(files or images), len(times)), case.T, case.method))
+        done = sum(1 for _ in predictor.predict_many(islice(cycle(sources), len(times)), case.T, case.method))
         rate = done / (time.perf_counter() - start)
         free_after = _free_on_gpu() if free_before else None
         p50, p95 = (1000 * np.percentile(times, [50, 95])).tolist()

@@ -28,12 +28,11 @@ def caption(answer: Answer | None) -> tuple[str, tuple[int, int, int]]:
 
 
 def draw(frame: np.ndarray, answer: Answer | None) -> None:
-    """The square that the model sees, and the caption above it."""
+    """A border in the verdict's colour, and the caption."""
     text, colour = caption(answer)
     height, width = frame.shape[:2]
-    side, band = min(height, width), max(24, height // 12)
-    left, top = (width - side) // 2, (height - side) // 2
-    cv2.rectangle(frame, (left, top), (left + side - 1, top + side - 1), colour, 2)
+    band = max(24, height // 12)
+    cv2.rectangle(frame, (0, 0), (width - 1, height - 1), colour, 2)
     cv2.rectangle(frame, (0, 0), (width, band), colour, cv2.FILLED)
     cv2.putText(frame, text, (8, band * 3 // 4), cv2.FONT_HERSHEY_SIMPLEX, band / 50, (255, 255, 255), 1, cv2.LINE_AA)
 

@@ -2,8 +2,11 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from edge_uq.bundle import locations
+from edge_uq.bundle.manifest import read_manifest
 from edge_uq.bundle.store import Bundle
 from edge_uq.calibration.fitting.measurement import CalibrationImages
 from edge_uq.data.datasets import class_numbers, read_collections
@@ -11,9 +14,9 @@ from edge_uq.data.grouping import group_images
 from edge_uq.data.label_files import USUAL_COLUMNS
 from edge_uq.data.splits import Split, SplitFingerprints, known_splits, select
 from edge_uq.errors import DataError, ExportError, UsageError
-from edge_uq.export.bundling.calibration_cache import load_cache, save_cache
+from edge_uq.export.bundling.calibration_cache import load_caches, save_caches
 from edge_uq.export.bundling.options import ExportOptions
-from edge_uq.export.bundling.writer import ExportedNetwork, Model, write_bundle
+from edge_uq.export.bundling.writer import ChangedGraphError, ExportedNetwork, Model, write_bundle
 from edge_uq.export.dropout.masked_network import MaskedNetwork
 from edge_uq.export.dropout.probing import EARLY_STAGES
 from edge_uq.export.graph.from_torch import to_onnx
@@ -31,8 +34,9 @@ def export_runs(runs: Sequence[Run], options: ExportOptions, track: ProgressCall
     options.check(first.classes)
     masked = [masked_network(run, method) for run in runs]
     images = _find_images(runs[0], options, track)
-    options.check_images(images, first.classes)
-    stored = load_cache(runs[0].folder, needed=not images) if len(runs) == 1 else None
+    stored = load_caches(runs[0].folder, needed=not images) if len(runs) == 1 else {}
+    if images or options.precision not in stored:
+        options.check_images(images, first.classes)
     all_bsm = all(run.record.recipe.loss == "bsm" for run in runs)
     model = Model(
         members=list(map(_member, runs, masked)),
@@ -43,9 +47,16 @@ def export_runs(runs: Sequence[Run], options: ExportOptions, track: ProgressCall
         seen=_seen(runs),
         artefacts=all(run.record.recipe.artefacts for run in runs),
     )
+    if options.precision is None and not images and len(runs) == 1 and locations.is_shipped(runs[0].folder):
+        fastest = read_manifest(locations.shipped("bundle")).precision
+        try:
+            write_bundle(model, replace(options, precision=fastest), None, stored, track)
+            return Bundle.open(options.out)
+        except ChangedGraphError:
+            log.warning("these libraries do not give the shipped %s graph, so this bundle is FP32, and slower", fastest)
     measured = write_bundle(model, options, images, stored, track)
-    if measured and len(runs) == 1:
-        save_cache(runs[0].folder, measured, stored)
+    if len(runs) == 1:
+        save_caches(runs[0].folder, measured, stored)
     return Bundle.open(options.out)
 
 

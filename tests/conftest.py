@@ -1,4 +1,5 @@
 import functools
+import json
 import os
 import shutil
 import sys
@@ -12,8 +13,10 @@ from hypothesis import settings
 from edge_uq import Method, Predictor
 from edge_uq.backends.protocol import Capacity
 from edge_uq.backends.tensorrt import builder
+from edge_uq.bundle import locations
 from edge_uq.bundle.manifest import Precision
 from edge_uq.cli.main import main
+from edge_uq.data.datasets import read_labelled
 from edge_uq.export.bundling.options import ExportOptions
 from edge_uq.export.precision import agreement
 from edge_uq.export.runs import export_runs
@@ -29,6 +32,13 @@ def real_data():
     if not os.environ.get("EDGE_UQ_DATA"):
         pytest.skip("needs real images: set EDGE_UQ_DATA (see docs/development.md)")
     return Path(os.environ["EDGE_UQ_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def stopping_images(real_data):
+    """The HAM10000 images of the shipped model's stopping split."""
+    names = json.loads((locations.shipped("run") / "run.json").read_text())["split"]["stopping"]
+    return [one for one in read_labelled(real_data / "dermoscopy" / "ham10000") if f"ham10000/{one.name}" in names]
 
 
 @pytest.fixture(scope="session")

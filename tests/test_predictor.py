@@ -1,9 +1,11 @@
 import dataclasses
+import io
 import itertools
 
 import numpy as np
 import pytest
 from drawn import blob
+from PIL import Image
 
 from edge_uq import ImageError, Method, Reason, UsageError, Verdict
 from edge_uq.result import CalibrationStatus
@@ -86,3 +88,41 @@ def test_an_endless_source_that_reuses_its_buffer_is_streamed(predictor):
 
     results = predictor.predict_many(camera(blob("nv", 0)), method="single")
     assert [result.label for result in itertools.islice(results, 60)] == list(predictor.classes) * 20
+
+
+def test_several_photographs_give_one_verdict(predictor):
+    naevus = blob("nv", 1001)
+    assert predictor.predict_lesion([naevus]) == predictor.predict(naevus)
+    assert predictor.predict_lesion([naevus, naevus[::-1]]).verdict == "accept"
+    mixed = predictor.predict_lesion([naevus, blob("mel", 1001)])
+    assert (mixed.verdict, mixed.label, mixed.reasons) == ("refer", "mel", ("photographs-disagree",))
+    for images, cause in [([], "at least one"), (naevus, "several images")]:
+        with pytest.raises(UsageError, match=cause):
+            predictor.predict_lesion(images)
+
+
+def test_a_region_is_judged_as_if_it_were_the_frame(predictor):
+    frame = np.concatenate([blob("mel", 1001), blob("nv", 1001)], axis=1)
+    assert predictor.predict(frame, roi=(0, 0, 48, 48)) == predictor.predict(blob("mel", 1001))
+    assert predictor.predict(frame, roi=np.array([48, 0, 96, 48])) == predictor.predict(blob("nv", 1001))
+    for roi, cause in [((48, 0, 48, 48), "empty"), ((50, 0, 98, 48), "outside"), ((1, 2, 3), "four numbers")]:
+        with pytest.raises(UsageError, match=cause):
+            predictor.predict(frame, roi=roi)
+
+
+def test_the_source_itself_can_stop_an_acceptance(predictor):
+    def jpeg(quality):
+        Image.fromarray(naevus).save(file := io.BytesIO(), "JPEG", quality=quality)
+        return file.getvalue()
+
+    naevus = blob("nv", 1001)
+    for image, verdict, reason in [
+        (Image.fromarray(naevus).resize((30, 30)), "retake", Reason.LOW_RESOLUTION),
+        (jpeg(20), "retake", Reason.COMPRESSED),
+        (Image.open(io.BytesIO(jpeg(20))), "retake", Reason.COMPRESSED),
+        (np.pad(naevus, ((0, 0), (20, 20), (0, 0)), "edge"), "refer", Reason.UNFAMILIAR_SHAPE),
+    ]:
+        result = predictor.predict(image)
+        assert (result.verdict, result.reasons[0]) == (verdict, reason)
+    assert Reason.SMALL_LESION in predictor.predict(np.pad(naevus, ((30, 30), (30, 30), (0, 0)), "edge")).reasons
+    assert Reason.COMPRESSED not in predictor.predict(jpeg(75)).reasons

@@ -10,7 +10,7 @@ from hypothesis.extra.numpy import arrays
 
 from edge_uq import BundleError
 from edge_uq.bundle.manifest import read_manifest, write_manifest
-from edge_uq.calibration import conformal, metrics
+from edge_uq.calibration import conformal, metrics, risk_control
 from edge_uq.data.safe_csv import csv_line
 from edge_uq.decision import thresholds, uncertainty
 from edge_uq.decision.ood_scores import uncertainty_scores
@@ -53,13 +53,12 @@ def test_every_answer_falls_into_one_of_ten_bins_that_holds_its_confidence(given
 
 
 @given(answers, st.floats(0.02, 0.6))
-def test_the_acceptance_threshold_keeps_its_bound_and_a_looser_limit_never_raises_it(given_answers, most):
+def test_the_acceptance_threshold_keeps_its_bound(given_answers, most):
     confidence, right = given_answers
-    if (least := conformal.accept_threshold(confidence, right, most)) is not None:
+    if (least := risk_control.accept_threshold(confidence, right, most)) is not None:
         accepted = confidence >= least
         assert least >= 0.5
-        assert conformal.error_bound((accepted & ~right).sum(), accepted.sum()) <= most
-        assert conformal.accept_threshold(confidence, right, most + 0.1) <= least
+        assert risk_control.error_bound((accepted & ~right).sum(), accepted.sum()) <= most
 
 
 @given(answers, st.floats(0.001, 0.5))

@@ -69,7 +69,7 @@ def train(
         recipe=recipe,
         classes=classes,
         data=tuple(str(one.resolve()) for one in sets),
-        teacher=_describe_teacher(teacher, images) if teacher else None,
+        teacher=_describe_teacher(teacher, splits[Split.TRAIN] + splits[Split.STOPPING]) if teacher else None,
         columns=columns,
         data_sha256=hashlib.sha256(repr(described).encode()).hexdigest(),
         split={split: {image.example.name: image.fingerprint.hex() for image in splits[split]} for split in Split},

@@ -34,7 +34,7 @@ class Teacher(FrozenModel):
     arch: str
     weights_sha256: str
     other_images: tuple[str, ...]
-    """The hex fingerprints of images that the teacher learnt from and the student's data does not hold."""
+    """The hex fingerprints of images that the teacher learnt from and the student itself did not."""
 
 
 class RunRecord(FrozenModel):

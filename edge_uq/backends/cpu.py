@@ -1,4 +1,4 @@
-"""The CPU back end: OpenCV draws the views, and single-thread workers run them one by one."""
+"""The CPU back end: OpenCV draws the views, and single-thread workers run them a few at a time."""
 
 import threading
 from itertools import chain, product
@@ -18,10 +18,13 @@ _MAX_VIEWS = 64
 _MAX_ROW_VALUES = 4 * 2**20
 # A pass empties the caches, so all other work is cheaper when done for several images or views in a row.
 _MAX_IMAGES, _MAX_IN_A_ROW = 32, 4
+_MAX_BATCH_PIXELS = 4 * 160 * 160
 
 
 class CpuBackend:
-    def __init__(self, folder: Path, network: Network, pool: ThreadPool) -> None:
+    def __init__(self, folder: Path, network: Network, pool: ThreadPool, batched: bool = False) -> None:
+        """`batched` runs several small views in one pass. That pays for INT8, whose activations stay in the cache."""
+        self._batched = batched
         rows = max(1, _MAX_ROW_VALUES // network.row_size)
         self.capacity = Capacity(_MAX_IMAGES, _MAX_VIEWS, rows)
         self._graph, self._pool = folder / network.backbone, pool
@@ -43,7 +46,7 @@ class CpuBackend:
             with self._wide_turn:
                 parts = self._passes(self._wide, jobs, batch)
         else:
-            in_a_row = max(1, min(_MAX_IN_A_ROW, len(jobs) // (4 * self._pool.count)))
+            in_a_row = max(1, min(_MAX_IN_A_ROW, len(jobs) // (self._pool.count * (1 if self._batched else 4))))
             runs = [jobs[start : start + in_a_row] for start in range(0, len(jobs), in_a_row)]
             parts = list(chain(*self._pool.share(lambda run: self._passes(self._narrow, run, batch), runs)))
         probabilities, features, statistics = zip(*parts, strict=True)
@@ -57,9 +60,14 @@ class CpuBackend:
         self._narrow = self._wide = self._head = None
 
     def _passes(self, backbone: Any, jobs: list[tuple[Floats, int]], batch: Batch) -> list[list[Floats]]:
-        """For each image and view: probabilities, features and statistics."""
+        """Return the probabilities, features and statistics of each image and view."""
         drawn = [render(source, batch.views[view : view + 1]) for source, view in jobs]
-        shared = [backbone.run(self._shared, {"views": views}) for views in drawn]
+        together = max(1, self._batched * _MAX_BATCH_PIXELS // (drawn[0].size // 3))
+        shared = []
+        for start in range(0, len(drawn), together):
+            views = drawn[start] if together == 1 else np.concatenate(drawn[start : start + together])
+            outputs = backbone.run(self._shared, {"views": views})
+            shared += [[tensor[place : place + 1] for tensor in outputs] for place in range(len(views))]
         found = []
         for (_, view), tensors in zip(jobs, shared, strict=True):
             start, stop = batch.view_of.searchsorted((view, view + 1))

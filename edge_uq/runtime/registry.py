@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from edge_uq.backends.cpu import CpuBackend
 from edge_uq.backends.onnx_runtime import CUDA, runtime
 from edge_uq.backends.thread_pool import ThreadPool
+from edge_uq.bundle.manifest import Precision
 from edge_uq.bundle.store import Bundle
 from edge_uq.errors import BackendError, MissingExtraError, UsageError
 from edge_uq.runtime import self_test
@@ -45,9 +46,12 @@ class BackendEntry:
 
 def open_cpu_unchecked(bundle: Bundle, pool: ThreadPool | None = None) -> Sampler:
     """Return a sampler without the self-test, for recording the golden outputs."""
-    pool = pool or ThreadPool()
+    pool, batched = pool or ThreadPool(), bundle.manifest.precision is Precision.INT8
     return Sampler(
-        bundle, "cpu", [CpuBackend(bundle.folder, network, pool) for network in bundle.manifest.networks], pool=pool
+        bundle,
+        "cpu",
+        [CpuBackend(bundle.folder, network, pool, batched) for network in bundle.manifest.networks],
+        pool=pool,
     )
 
 

@@ -3,7 +3,7 @@
 //   host MODEL.onnx [SQUARE.rgb]...
 //
 // It first reproduces the golden outputs in the file's metadata, and goes no further if it cannot. Each SQUARE.rgb
-// holds a working square as raw bytes: size x size x 3, in the order R, G, B.
+// holds an input image as raw bytes: height x width x 3, in the order R, G, B.
 
 #include <onnxruntime_cxx_api.h>
 
@@ -53,10 +53,10 @@ public:
     }
 
     Answer run(std::vector<uint8_t> square) {
-        const int64_t size = std::stoi(fact("size")), shape[] = {size, size, 3};
-        if (square.size() != size_t(size * size * 3)) throw std::runtime_error(fact("input"));
+        const auto shape = session_.GetInputTypeInfo(0).GetTensorTypeAndShapeInfo().GetShape();
+        if (square.size() != size_t(shape[0] * shape[1] * 3)) throw std::runtime_error(fact("input"));
         auto memory = Ort::MemoryInfo::CreateCpu(OrtArenaAllocator, OrtMemTypeDefault);
-        auto input = Ort::Value::CreateTensor<uint8_t>(memory, square.data(), square.size(), shape, 3);
+        auto input = Ort::Value::CreateTensor<uint8_t>(memory, square.data(), square.size(), shape.data(), 3);
         const char* inputs[] = {"square"};
         const char* outputs[] = {"verdict", "label", "confidence", "probabilities", "ood_scores", "reasons"};
         auto found = session_.Run(Ort::RunOptions(), inputs, &input, 1, outputs, std::size(outputs));

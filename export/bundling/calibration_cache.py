@@ -1,22 +1,26 @@
-"""What a run keeps of its calibration, so that it can be exported where its images are not."""
+"""What a run keeps of its calibration at each precision, so that it can be exported where its images are not."""
 
 import hashlib
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from numpy import frombuffer, uint8
+import numpy as np
+from pydantic import TypeAdapter
 from safetensors import SafetensorError
 
 from edge_uq.arrays import Tensors
 from edge_uq.bundle import locations
+from edge_uq.bundle.manifest import Agreement, Precision
 from edge_uq.bundle.store import read_tensors, write_tensors
 from edge_uq.calibration.fitting.measurement import CalibrationOutputs
 from edge_uq.calibration.samples import Samples
 from edge_uq.decision.ood_scores import Distances
+from edge_uq.decision.thresholds import MIN_PROBABILITY
 from edge_uq.errors import BundleError
+from edge_uq.export.precision.qdq import Ranges
 from edge_uq.progress import format_names
 from edge_uq.runtime import self_test
 from edge_uq.runtime.sampler import Sampler
@@ -26,16 +30,25 @@ from edge_uq.storage import atomic_file
 
 log = logging.getLogger(__name__)
 
-CACHE_FILE = "calibration.safetensors"
+CACHE_FILES = {
+    precision: "calibration.safetensors" if precision is Precision.FP32 else f"calibration-{precision}.safetensors"
+    for precision in Precision
+}
+_AGREEMENTS = TypeAdapter(dict[Method, Agreement])
+_OPTIONAL = ("quality_limits", "lesions", "quality")
 
 
 @dataclass(frozen=True)
 class CalibrationCache:
-    """Raw samples, not thresholds: a later export may choose other critical classes or another error limit."""
+    """Raw samples, not thresholds: a later export may choose other critical classes or other limits."""
 
     held: CalibrationOutputs
     distances: Distances
     golden: GoldenOutputs
+    agreement: dict[Method, Agreement] = field(default_factory=dict)
+    """For a lower precision, the figures with which it passed its gate."""
+    ranges: Ranges | None = None
+    """For INT8."""
 
     def covers(self, methods: Sequence[Method], T: int, images: int) -> bool:
         """Return whether it holds all that a new measurement would."""
@@ -54,29 +67,30 @@ class CalibrationCache:
         samples: dict[Method, Samples] = {method: stored[method][:, :T] for method in methods if method in stored}
         return replace(self, held=replace(self.held, samples=samples))
 
-    def write(self, run: Path) -> None:
+    def write(self, path: Path) -> None:
+        held, ranges = self.held, self.ranges or Ranges((), {}, {})
         groups: dict[str, Tensors] = {
-            "samples": {method.value: samples[:] for method, samples in self.held.samples.items()},
-            "scores": self.held.distances,
+            # Logarithms keep a small probability's relative precision in half the space.
+            "log_samples": {
+                method.value: np.log(np.maximum(samples[:], MIN_PROBABILITY)).astype(np.float16)
+                for method, samples in held.samples.items()
+            },
+            "scores": held.distances,
             "distances": self.distances.tensors(),
             "golden": self.golden,
+            "int8_limits": {name: np.array([limit]) for name, limit in ranges.limits.items()},
+            "int8_means": ranges.means,
+            "int8_layers": {name: np.ones(1, bool) for name in ranges.layers},
         }
         tensors = {f"{group}/{name}": array for group, arrays in groups.items() for name, array in arrays.items()}
-        tensors["labels"] = self.held.labels
-        optional = {
-            "quality_limits": self.held.quality_thresholds,
-            "lesions": self.held.lesions,
-            "quality": self.held.quality,
-        }
-        tensors |= {name: array for name, array in optional.items() if array is not None}
-        with atomic_file(run / CACHE_FILE) as draft:
-            write_tensors(draft, tensors | {"sha256": frombuffer(_checksum(tensors), uint8)})
+        optional = zip(_OPTIONAL, (held.quality_thresholds, held.lesions, held.quality), strict=True)
+        tensors |= {name: array for name, array in optional if array is not None}
+        tensors |= {"labels": held.labels, "agreement": np.frombuffer(_AGREEMENTS.dump_json(self.agreement), np.uint8)}
+        with atomic_file(path) as draft:
+            write_tensors(draft, tensors | {"sha256": np.frombuffer(_checksum(tensors), np.uint8)})
 
     @classmethod
-    def read(cls, run: Path) -> "CalibrationCache | None":
-        path = run / CACHE_FILE
-        if not path.is_file():
-            return None
+    def read(cls, path: Path) -> "CalibrationCache":
         damaged = BundleError(f"{path}: damaged; copy the run again, or export with --data to measure it afresh")
         try:
             tensors = read_tensors(path)
@@ -89,32 +103,44 @@ class CalibrationCache:
             return {name.removeprefix(prefix): array for name, array in tensors.items() if name.startswith(prefix)}
 
         samples: dict[Method, Samples] = {Method(name): array for name, array in group("samples/").items()}
-        held = CalibrationOutputs(
-            samples,
-            tensors["labels"],
-            dict(sorted(group("scores/").items())),
-            *map(tensors.get, ("quality_limits", "lesions", "quality")),
+        for name, logarithms in group("log_samples/").items():
+            weights = np.exp(logarithms, dtype=np.float32)
+            samples[Method(name)] = weights / weights.sum(axis=-1, keepdims=True)
+        scores = dict(sorted(group("scores/").items()))
+        limits = {name: limit.item() for name, limit in group("int8_limits/").items()}
+        return cls(
+            CalibrationOutputs(samples, tensors["labels"], scores, *map(tensors.get, _OPTIONAL)),
+            Distances.from_tensors(group("distances/")),
+            group("golden/"),
+            _AGREEMENTS.validate_json(bytes(tensors.get("agreement", b"{}"))),
+            Ranges(set(group("int8_layers/")), limits, group("int8_means/")) if limits else None,
         )
-        return cls(held, Distances.from_tensors(group("distances/")), group("golden/"))
 
 
-def load_cache(run: Path, needed: bool) -> CalibrationCache | None:
-    """Return the cache that an earlier export left in a run. Damage to it is an error only if it is `needed`."""
-    try:
-        return CalibrationCache.read(run)
-    except BundleError:
-        if needed:
-            raise
-        return None
+Caches = dict[Precision, CalibrationCache]
 
 
-def save_cache(run: Path, cache: CalibrationCache, existing: CalibrationCache | None) -> None:
-    """Save the cache in the run. Skip it if the run is shipped or read-only, or `existing` has more samples."""
+def load_caches(run: Path, needed: bool) -> Caches:
+    """Return the caches that earlier exports left in a run. Damage to one is an error only if they are `needed`."""
+    caches = {}
+    for precision, name in CACHE_FILES.items():
+        try:
+            if (run / name).is_file():
+                caches[precision] = CalibrationCache.read(run / name)
+        except BundleError:
+            if needed:
+                raise
+    return caches
+
+
+def save_caches(run: Path, measured: Caches, existing: Caches) -> None:
+    """Save each cache in the run. Skip it if the run is shipped or read-only, or `existing` has more samples."""
     if locations.is_shipped(run) or not os.access(run, os.W_OK):
         return
-    new, old = cache.held.samples, existing.held.samples if existing else {}
-    if all(method in new and new[method].shape[1] >= samples.shape[1] for method, samples in old.items()):
-        cache.write(run)
+    for precision, cache in measured.items():
+        new, old = cache.held.samples, existing[precision].held.samples if precision in existing else {}
+        if all(method in new and new[method].shape[1] >= samples.shape[1] for method, samples in old.items()):
+            cache.write(run / CACHE_FILES[precision])
 
 
 def _checksum(tensors: Tensors) -> bytes:

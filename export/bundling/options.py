@@ -30,7 +30,7 @@ class ExportOptions:
     sensitivity: float | None = None
     T: int = DEFAULT_T
     precision: Precision | None = None
-    """None is FP32, except that the shipped run takes the shipped bundle's precision."""
+    """None is FP32, except that the shipped run without images takes the shipped bundle's precision."""
     engine: Engine = Engine.ONNX
     backend: BackendName = BackendName.AUTO
 

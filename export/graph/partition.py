@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -33,8 +34,42 @@ _IMAGES = onnx.parser.parse_graph(
 )
 
 
-def write_graphs(graph: onnx.GraphProto, network: Network, folder: Path) -> Network:
-    """Write `network`'s files from a graph such as `to_onnx` makes, and return it with the size of its head."""
+class _Parts(NamedTuple):
+    backbone: onnx.GraphProto
+    head: onnx.GraphProto
+    sampler: onnx.GraphProto
+    head_size: int
+
+
+def write_graphs(
+    graph: onnx.GraphProto, network: Network, folder: Path, gpu_graph: onnx.GraphProto | None = None
+) -> Network:
+    """Write `network`'s files from a graph such as `to_onnx` makes, and return it with the size of its head.
+
+    The sampler is made from `gpu_graph`, if one is given. A large tensor with the same name in both is stored once.
+    """
+    for_cpu = _partition(graph)
+    for_gpu = _partition(gpu_graph) if gpu_graph else for_cpu
+    large = {
+        t.name: t
+        for part in (for_gpu, for_cpu)
+        for t in part.sampler.initializer
+        if len(t.raw_data) >= _SMALLEST_SHARED
+    }
+    shared = {tensor.name: tensor for tensor in _share(list(map(copy.copy, large.values())), folder / network.weights)}
+    for name, part in (
+        (network.backbone, for_cpu.backbone),
+        (network.head, for_cpu.head),
+        (network.sampler, for_gpu.sampler),
+    ):
+        part.name = Path(name).stem
+        for tensor in (tensor for tensor in part.initializer if tensor.name in shared):
+            tensor.CopyFrom(shared[tensor.name])
+        (folder / name).write_bytes(as_model(part).SerializeToString())
+    return network.model_copy(update={"head_size": for_cpu.head_size})
+
+
+def _partition(graph: onnx.GraphProto) -> _Parts:
     graph = _with_halved_weights(graph)
     views, *masks = graph.input
     described = {value.name: value for value in (*graph.value_info, *graph.input, *graph.output)}
@@ -53,13 +88,15 @@ def write_graphs(graph: onnx.GraphProto, network: Network, folder: Path) -> Netw
     per_row = [view_of, *(_batched(mask, mask.name, "R") for mask in masks)]
     viewer = view_graph(*(dim.dim_value for dim in views.type.tensor_type.shape.dim[1:3]))
     whole = [*viewer.node, *backbone, *(node for node in head if node.output[0] not in made)]
-    tensors = [*_share(graph.initializer, folder / network.weights), *viewer.initializer]
-    _save(folder / network.backbone, backbone, [_batched(views, "views", "V")], shared, tensors)
-    _save(folder / network.head, head, [*shared, *per_row], _ONE_IMAGE.output, [*tensors, *_ONE_IMAGE.initializer])
-    _save(folder / network.sampler, whole, [*viewer.input, *per_row, *_IMAGES.input], _IMAGES.output, tensors)
+    tensors = [*graph.initializer, *viewer.initializer]
     shapes = [described[name].type.tensor_type.shape.dim for node in head for name in node.output if name in described]
     sizes = [math.prod(dim.dim_value or 1 for dim in shape) for shape in shapes if shape and not shape[0].dim_value]
-    return network.model_copy(update={"head_size": max(sizes, default=1)})
+    return _Parts(
+        _graph(backbone, [_batched(views, "views", "V")], shared, tensors),
+        _graph(head, [*shared, *per_row], _ONE_IMAGE.output, [*tensors, *_ONE_IMAGE.initializer]),
+        _graph(whole, [*viewer.input, *per_row, *_IMAGES.input], _IMAGES.output, tensors),
+        max(sizes, default=1),
+    )
 
 
 def _with_halved_weights(graph: onnx.GraphProto) -> onnx.GraphProto:
@@ -112,24 +149,21 @@ def _batched(value: ValueInfoProto, name: str, batch: str) -> ValueInfoProto:
 
 
 def _share(tensors: Sequence[TensorProto], weights: Path) -> Sequence[TensorProto]:
-    """Move the large tensors into one file, as ONNX external data."""
+    """Move the tensors' contents into one file, as ONNX external data."""
     with weights.open("wb") as file:
         for tensor in tensors:
-            if len(tensor.raw_data) >= _SMALLEST_SHARED:
-                file.write(bytes(-file.tell() % 64))
-                set_external_data(tensor, weights.name, file.tell(), len(tensor.raw_data))
-                file.write(tensor.raw_data)
-                tensor.ClearField("raw_data")
+            file.write(bytes(-file.tell() % 64))
+            set_external_data(tensor, weights.name, file.tell(), len(tensor.raw_data))
+            file.write(tensor.raw_data)
+            tensor.ClearField("raw_data")
     return tensors
 
 
-def _save(
-    path: Path,
+def _graph(
     nodes: Sequence[NodeProto],
     inputs: Sequence[ValueInfoProto],
     outputs: Sequence[ValueInfoProto],
     tensors: Sequence[TensorProto],
-) -> None:
+) -> onnx.GraphProto:
     used = {name for node in nodes for name in node.input}
-    graph = helper.make_graph(nodes, path.stem, inputs, outputs, [tensor for tensor in tensors if tensor.name in used])
-    path.write_bytes(as_model(graph).SerializeToString())
+    return helper.make_graph(nodes, "part", inputs, outputs, [tensor for tensor in tensors if tensor.name in used])

@@ -14,7 +14,7 @@ from edge_uq.backends.thread_pool import ThreadPool
 from edge_uq.data.datasets import Example
 from edge_uq.errors import ExportError
 from edge_uq.export.graph.editing import as_model
-from edge_uq.export.precision.qdq import LEVELS, quantisable, range_sources, to_int8
+from edge_uq.export.precision.qdq import LEVELS, Ranges, quantisable, range_sources, to_int8
 from edge_uq.imaging.input_spec import InputSpec
 from edge_uq.imaging.loading import load_input_image
 from edge_uq.progress import ProgressCallback
@@ -25,19 +25,19 @@ log = logging.getLogger(__name__)
 
 _RANGE_VIEWS, _TRIAL_VIEWS = 128, 24
 _BINS = 2048
-# The logits' error, as a share of their spread over the classes. At 0.05, a ResNet-18 failed the gate.
+# The logits' error, as a share of their spread over the classes. Above it, too many classes change for the gate.
 _MAX_NOISE = 0.04
 
 
-def quantise(
+def choose_ranges(
     graph: onnx.GraphProto,
     masks: Sequence[MaskSpec],
     training: Sequence[Example],
     input_spec: InputSpec,
     ranges: ViewRanges,
     track: ProgressCallback,
-) -> tuple[onnx.GraphProto, str]:
-    """Return a copy with its convolutions in INT8, but for those that disturb the logits most; and their number."""
+) -> Ranges:
+    """Return the ranges for all convolutions but those that disturb the logits most."""
     layers = [node.output[0] for node in quantisable(graph)]
     if not layers:
         raise ExportError("INT8 is for convolutions, and this network has none; use --precision fp16")
@@ -58,7 +58,7 @@ def quantise(
     exact = _logits(graph, feeds)
 
     def noise(subset: Collection[str], count: int) -> float:
-        found = _logits(to_int8(graph, subset, limits, means), feeds[:count])
+        found = _logits(to_int8(graph, Ranges(subset, limits, means), symmetric=False), feeds[:count])
         return float(np.sqrt(np.mean((found - exact[:count]) ** 2) / np.mean(exact[:count] ** 2)))
 
     kept = layers
@@ -70,7 +70,7 @@ def quantise(
             middle = (quiet + loud) // 2
             quiet, loud = (middle, loud) if noise(calmest[:middle], _RANGE_VIEWS) <= _MAX_NOISE else (quiet, middle)
         kept = calmest[:quiet]
-    return to_int8(graph, kept, limits, means), f"{len(kept)} of {len(layers)} convolutions"
+    return Ranges(kept, limits, means)
 
 
 def min_error_range(counts: Floats, largest: float) -> float:

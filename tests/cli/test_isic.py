@@ -2,6 +2,7 @@
 
 import csv
 import io
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -45,3 +46,9 @@ def test_the_year_follows_the_classes_and_other_classes_are_refused():
     assert Submission(["scc", "nv"], limits).columns == COLUMNS[2019]
     with pytest.raises(UsageError, match="no class benign"):
         Submission(["benign", "mel"], limits)
+
+
+def test_the_2018_submission_files_scc_under_akiec(predictor):
+    result = replace(predictor.predict(blob("nv", 1)), probabilities={"akiec": 0.25, "nv": 0.25, "scc": 0.5})
+    submission = Submission(["akiec", "nv", "scc"], {"lesion": 1.0})
+    assert (submission.columns, submission.scores(result)) == (COLUMNS[2018], [0, 0.25, 0, 0.75, 0, 0, 0])

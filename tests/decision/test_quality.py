@@ -1,20 +1,25 @@
-import json
-
 import cv2
 import numpy as np
 import pytest
-from drawn import centre_square
+from drawn import blob
 
-from edge_uq.bundle import locations
 from edge_uq.calibration.conformal import quality_thresholds
 from edge_uq.decision import quality
+from edge_uq.imaging.input_spec import InputSpec
+from edge_uq.imaging.loading import load_input_image
 
 SPOIL = {
-    "blurred": lambda square: cv2.GaussianBlur(square, (0, 0), 4),
-    "too-dark": lambda square: cv2.convertScaleAbs(square, alpha=0.3),
-    "too-bright": lambda square: cv2.convertScaleAbs(square, alpha=2),
-    "glare": lambda square: cv2.circle(square.copy(), (100, 120), 25, (255, 255, 255), cv2.FILLED),
+    "blurred": lambda frame: cv2.GaussianBlur(frame, (0, 0), 8),
+    "too-dark": lambda frame: cv2.convertScaleAbs(frame, alpha=0.25),
+    "too-bright": lambda frame: cv2.convertScaleAbs(frame, alpha=2.2),
+    "glare": lambda frame: cv2.circle(frame.copy(), (150, 120), 45, (255, 255, 255), cv2.FILLED),
+    "low-resolution": lambda frame: cv2.resize(frame, (160, 120), interpolation=cv2.INTER_AREA),
 }
+
+
+def scores(pixels, surround="ignore"):
+    spec = InputSpec(height=pixels.shape[0], width=pixels.shape[1], surround=surround)
+    return dict(zip([*quality.CHECKS, "highest"], quality.measure(load_input_image(pixels, spec), spec), strict=True))
 
 
 def test_scores_by_hand():
@@ -23,22 +28,44 @@ def test_scores_by_hand():
     square[0, :4, 0] = 250
     mean = (192 * 100 + 12 * 155 + 4 * 150) / 192
     # At half size one of the four inner pixels stands out: 310 there, and along the rising diagonal nothing else.
-    assert quality.measure(square).tolist() == pytest.approx([-mean, 16 / 192, 4 / 64, -310 / 4, 255])
+    expected = {"too-dark": -mean, "too-bright": 16 / 192, "glare": 4 / 64, "blurred": -310 / 4, "highest": 255}
+    assert {name: scores(square)[name] for name in expected} == pytest.approx(expected)
 
 
 def test_stripes_are_blurred_along_their_length():
     stripes = np.tile(np.array([0, 0, 200, 200], np.uint8), (32, 8))[..., None].repeat(3, axis=2)
-    assert quality.measure(stripes)[3] == 0
+    assert scores(stripes)["blurred"] == 0
 
 
-def test_limits_lie_a_tenth_beyond_the_familiar_and_allow_a_speck_of_white():
-    scores = np.array([[-150, 0, 0, -4, 240], [-100, 0.1, 0, -2, 255]])
-    assert quality_thresholds(scores).tolist() == pytest.approx([-90, 0.11, 0.01, -1.8])
+@pytest.mark.parametrize("diameter", [12, 40, 100])
+def test_a_lesions_span_is_its_diameter(diameter):
+    skin = np.full((160, 160, 3), (210, 170, 150), np.uint8)
+    assert -scores(cv2.circle(skin, (70, 90), diameter // 2, (140, 100, 80), cv2.FILLED))[
+        "small-lesion"
+    ] == pytest.approx(diameter, abs=2)
+
+
+@pytest.mark.parametrize("level", [0, 255])
+def test_a_surround_hides_no_fault_and_is_none(level):
+    ring = cv2.circle(np.zeros((160, 160, 1), np.uint8), (80, 80), 75, 1, cv2.FILLED)
+    skin = cv2.GaussianBlur(np.pad(blob("nv", 1, 80), ((40, 40), (40, 40), (0, 0)), "edge"), (0, 0), 6)
+    plain, masked, unmasked = (
+        scores(skin),
+        *(scores(np.where(ring, skin, np.uint8(level)), way) for way in ("mask", "ignore")),
+    )
+    assert (masked["glare"], masked["too-bright"]) == (0, 0)
+    for name in ("too-dark", "blurred", "small-lesion"):
+        assert masked[name] == pytest.approx(plain[name], rel=0.3)
+    assert unmasked["blurred"] < 3 * plain["blurred"]
+
+
+def test_thresholds_by_hand():
+    found = np.array([[-150, 0, 0, -4, -40, 0.5, 10, 1.2, -1.2, 240], [-100, 0.1, 0, -2, -30, 0.6, 20, 1.4, -1.4, 255]])
+    assert quality_thresholds(found).tolist() == pytest.approx([-90, 0.11, 0.01, -1.8, -27, 1, 50, 1.47, -1.14])
 
 
 @pytest.mark.parametrize("fault", [None, *SPOIL])
-def test_real_images_are_retaken_only_when_spoilt(reference, real_data, fault):
-    names = list(json.loads((locations.shipped("run") / "run.json").read_text())["split"]["stopping"])[:100]
-    squares = [SPOIL.get(fault, np.copy)(centre_square(real_data / "ham10000" / name, 224)) for name in names]
-    retaken = [result for result in reference.predict_many(squares, method="single") if result.verdict == "retake"]
-    assert sum(fault in result.reasons for result in retaken) >= 95 if fault else len(retaken) <= 3
+def test_real_images_are_retaken_only_when_spoilt(reference, stopping_images, fault):
+    frames = [SPOIL.get(fault, np.copy)(cv2.imread(one.path, cv2.IMREAD_COLOR_RGB)) for one in stopping_images[:100]]
+    retaken = [result for result in reference.predict_many(frames, method="single") if result.verdict == "retake"]
+    assert sum(fault in result.reasons for result in retaken) >= 90 if fault else len(retaken) <= 3

@@ -1,7 +1,10 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from edge_uq import Method
+from edge_uq import Method, Reason, Verdict
+from edge_uq.decision.lesions import lesion_result
 from edge_uq.decision.mahalanobis import Mahalanobis
 from edge_uq.decision.ood_scores import Distances
 from edge_uq.decision.thresholds import Calibration, MethodCalibration, Policy
@@ -76,3 +79,39 @@ def test_calibration_lowers_the_confidence_and_keeps_the_class():
     assert (result.label, result.prediction_set) == ("mel", ("mel", "nv"))
     assert result.confidence == pytest.approx(0.15 / 0.55)
     assert result.probabilities["mel"] == 0.6
+
+
+def test_risk_is_the_calibrated_chance_of_a_critical_class_and_null_without_a_calibration():
+    assert judged([0.0, 0.6, 0.4]).risk == pytest.approx(0.15 / 0.55)
+    both = Policy(critical=("bkl", "mel"), max_error=0.05)
+    assert judged([0.2, 0.4, 0.4], policy=both).risk == pytest.approx(0.3 / 0.7)
+    assert judged(SURE, calibration=None).risk is None
+
+
+@pytest.mark.parametrize(("threshold", "cleared"), [(0.003, True), (0.002, False), (0, False)])
+def test_only_a_risk_under_its_threshold_is_cleared_and_a_critical_label_needs_none(threshold, cleared):
+    promising = {Method.SINGLE: (PROCEDURE.model_copy(update={"risk_threshold": threshold}),)}
+    # The risk is 0.0025 / 0.9925.
+    assert judged(SURE, by_method=promising).reasons == (() if cleared else ("critical-class-possible",))
+    assert judged([0.01, 0.98, 0.01], by_method=promising).verdict == "accept"
+
+
+def test_a_lesion_is_accepted_only_if_every_usable_photograph_is():
+    clear, other, doubtful = judged(SURE), judged([0.15, 0.02, 0.83]), judged([0.01, 0.19, 0.80])
+    blurred, blurred_and_doubtful = (
+        replace(one, verdict=Verdict.RETAKE, reasons=(Reason.BLURRED, *one.reasons)) for one in (clear, doubtful)
+    )
+    for photographs, verdict, reasons in [
+        ([clear, other], "accept", ()),
+        ([clear] * 9 + [doubtful], "refer", ("critical-class-possible",)),
+        ([clear, judged([0.01, 0.98, 0.01])], "refer", ("photographs-disagree",)),
+        ([clear, judged(SURE, statistics=(3, 0))], "refer", ("unfamiliar-image",)),
+        ([clear, blurred], "accept", ()),
+        ([blurred], "retake", ("blurred",)),
+        ([clear, blurred_and_doubtful], "retake", ("blurred", "critical-class-possible")),
+        ([doubtful, blurred_and_doubtful], "refer", ("critical-class-possible",)),
+    ]:
+        for order in (photographs, photographs[::-1]):
+            result = lesion_result(order, ["mel"])
+            assert (result.verdict, result.reasons) == (verdict, reasons)
+    assert lesion_result([clear, other], ["mel"]).risk == other.risk > clear.risk

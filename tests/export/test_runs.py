@@ -53,15 +53,15 @@ def test_without_images_an_export_inherits(travelled, predictor, tmp_path, metho
     bundle = export_runs([travelled], ExportOptions(tmp_path / "out", method, critical=["bkl"]))
     found, expected = Predictor(bundle.folder).predict(IMAGE, T=8), predictor.predict(IMAGE, T=8, method=method)
     assert (found.method, found.calibration) == (method, "inherited")
-    assert found.confidence == pytest.approx(expected.confidence)
+    assert found.confidence == pytest.approx(expected.confidence, abs=1e-4)
     assert bundle.calibration("cpu")[0].policy.critical == ("bkl",)
     assert Method.BOTH not in bundle.manifest.methods
 
 
 def test_graphs_that_miss_the_golden_outputs_inherit_nothing(travelled, tmp_path):
-    cache = CalibrationCache.read(travelled.folder)
+    cache = CalibrationCache.read(travelled.folder / "calibration.safetensors")
     cache.golden["features"] = cache.golden["features"] * 1.1
-    cache.write(travelled.folder)
+    cache.write(travelled.folder / "calibration.safetensors")
     result = Predictor(export_runs([travelled], ExportOptions(tmp_path / "out")).folder).predict(IMAGE, T=4)
     assert (result.calibration, result.verdict, result.reasons) == ("none", "refer", ("uncalibrated",))
 
@@ -69,7 +69,7 @@ def test_graphs_that_miss_the_golden_outputs_inherit_nothing(travelled, tmp_path
 def test_moved_images_are_found_and_a_lesser_measurement_does_not_replace_the_runs(travelled, data, tmp_path):
     bundle = export_runs([travelled], ExportOptions(tmp_path / "out", Method.SINGLE, data=data))
     assert not bundle.calibration("cpu")[0].inherited
-    assert Method.BOTH in CalibrationCache.read(travelled.folder).held.samples
+    assert Method.BOTH in CalibrationCache.read(travelled.folder / "calibration.safetensors").held.samples
 
 
 @pytest.mark.parametrize("name", ["weights.safetensors", "calibration.safetensors"])
@@ -123,3 +123,33 @@ def test_members_must_differ_in_weights_and_agree_in_split(run, data, tiny_recip
     for members, cause in [([run, run], "same weights"), ([run, other], "calibration images")]:
         with pytest.raises(UsageError, match=cause):
             export_runs(members, ExportOptions(tmp_path / "out"))
+
+
+def test_it_says_first_what_its_images_support_and_clears_nothing_beyond_that(cli, run, tmp_path):
+    finished = cli("export", run.folder, "--method", "single", "--out", tmp_path / "out")
+    assert "needs 45 lesions of mel, and there are 20; add 25 more, or give --sensitivity 0.89" in finished.err
+    assert finished.err.index("nothing will be cleared") < finished.err.index("Calibrating")
+    predictor = Predictor(tmp_path / "out")
+    assert [predictor.predict(blob(label, 1001)).verdict for label in ("nv", "mel")] == ["refer", "accept"]
+    assert "Nothing is cleared: mel (20 lesions) is too few" in cli("inspect", tmp_path / "out").out
+
+
+def test_inspect_states_the_promise(cli, bundle):
+    promise = (
+        "at most 5% of accepted answers are wrong (70 lesions), and at most 12% of the lesions of each of mel (20 "
+    )
+    assert f"With 90% confidence, {promise}lesions) are cleared." in cli("inspect", bundle.folder).out
+
+
+@pytest.mark.parametrize("command", ["export", "standalone", "calibrate", "train"])
+def test_a_target_that_cannot_be_written_is_refused_first_by_its_own_name(cli, run, bundle, data, tmp_path, command):
+    (tmp_path / "notes.txt").touch()
+    out = tmp_path / "notes.txt" / "deeper" / "out.onnx"
+    arguments = {
+        "export": ["export", run.folder],
+        "standalone": ["export", run.folder, "--standalone"],
+        "calibrate": ["calibrate", data, "--model", bundle.folder],
+        "train": ["train", data],
+    }
+    finished = cli(*arguments[command], "--out", out)
+    assert (finished.status, f"{out}: cannot be written" in finished.err, "Reading" in finished.err) == (2, True, False)

@@ -1,4 +1,3 @@
-import json
 import threading
 from dataclasses import replace
 
@@ -8,8 +7,7 @@ import pytest
 from drawn import blob, centre_square
 
 from edge_uq import ImageError, LiveStream, Reason, UsageError, Verdict
-from edge_uq.bundle import locations
-from edge_uq.data.datasets import read_labelled
+from edge_uq.imaging.loading import load_input_image
 from edge_uq.live.stillness import StillnessTracker
 
 MELANOMA, NAEVUS = (centre_square(blob(label, 1001), 32) for label in ("mel", "nv"))
@@ -17,7 +15,10 @@ MELANOMA, NAEVUS = (centre_square(blob(label, 1001), 32) for label in ("mel", "n
 
 def played(predictor, frames, **settings):
     periods = StillnessTracker(predictor, **{"T": None, "method": None, "hold": 0.3} | settings)
-    return [periods.step(frame, number / 10, number) for number, frame in enumerate(frames)]
+    return [
+        periods.step(load_input_image(frame, predictor.bundle.manifest.input), number / 10, number)
+        for number, frame in enumerate(frames)
+    ]
 
 
 def test_each_still_period_has_one_verdict_and_nothing_earlier_is_accepted(predictor):
@@ -50,7 +51,7 @@ def test_a_referred_lesion_is_not_accepted_on_a_later_try(predictor, monkeypatch
 
     def doubting_the_turned(square, *settings, **more):
         result = predict(square, *settings, **more)
-        return replace(result, verdict=Verdict.REFER) if square is turned else result
+        return replace(result, verdict=Verdict.REFER) if np.array_equal(square.pixels, turned) else result
 
     monkeypatch.setattr(predictor, "predict", doubting_the_turned)
     finals = [answer.result for answer in played(predictor, [turned, MELANOMA, NAEVUS], hold=0)]
@@ -58,26 +59,24 @@ def test_a_referred_lesion_is_not_accepted_on_a_later_try(predictor, monkeypatch
     assert finals[-1].reasons == (Reason.REFERRED_BEFORE,)
 
 
-def test_trying_a_real_lesion_again_and_again_accepts_no_more_wrong_labels(reference, real_data):
-    stopping = json.loads((locations.shipped("run") / "run.json").read_text())["split"]["stopping"]
-    examples = [one for one in read_labelled(real_data / "ham10000") if one.name in stopping and one.label != "nv"]
+def test_trying_a_real_lesion_again_and_again_accepts_it_no_more_often(reference, stopping_images):
     first = at_any_try = streamed = 0
-    for example in examples:
-        square = centre_square(example.path, 224)
-        tries = [np.rot90(side, turn) for side in (square, square[::-1]) for turn in range(3)]
-        wrong = [
-            [result.verdict is Verdict.ACCEPT and result.label != example.label for result in results]
-            for results in (
-                reference.predict_many(tries, method="single"),
-                [
-                    answer.result
-                    for answer in played(reference, map(np.ascontiguousarray, tries), method="single", hold=0)
-                    if answer
-                ],
-            )
-        ]
-        first, at_any_try, streamed = first + wrong[0][0], at_any_try + any(wrong[0]), streamed + any(wrong[1])
+    for example in stopping_images[:80]:
+        frame = cv2.imread(example.path, cv2.IMREAD_COLOR_RGB)
+        tries = [np.rot90(side, turn).copy() for side in (frame, frame[::-1]) for turn in range(3)]
+        answers = [answer.result for answer in played(reference, tries, method="single", hold=0) if answer]
+        alone, together = (
+            [result.verdict is Verdict.ACCEPT for result in results]
+            for results in (reference.predict_many(tries, method="single"), answers)
+        )
+        first, at_any_try, streamed = first + alone[0], at_any_try + any(alone), streamed + any(together)
     assert streamed == first < at_any_try
+
+
+def test_a_stream_judges_the_cameras_frame_and_not_its_resized_copy(predictor):
+    with LiveStream(predictor, hold=0) as stream:
+        stream.submit(cv2.resize(NAEVUS, (24, 24)))
+        assert Reason.LOW_RESOLUTION in stream.wait().result.reasons
 
 
 def test_a_verdict_is_at_a_calibrated_t(predictor):

@@ -4,7 +4,7 @@ from scipy import spatial, special
 from sklearn.covariance import LedoitWolf
 
 from edge_uq import Method, UsageError
-from edge_uq.calibration import conformal
+from edge_uq.calibration import conformal, samples
 from edge_uq.calibration.fitting.fit import fit_calibration
 from edge_uq.calibration.fitting.measurement import CalibrationOutputs
 from edge_uq.calibration.fitting.ood import InDistributionFeatures, fit_mahalanobis
@@ -59,21 +59,11 @@ def test_a_scarce_class_shares_a_quantile_unless_it_is_critical():
     assert floors == pytest.approx([0.11, 0, 0.33])
 
 
-def test_the_acceptance_threshold_by_hand():
-    # 0.95 ** 45 is the first power under 0.1; with one error, 77 images are needed.
-    def threshold(count, wrong=()):
-        return conformal.accept_threshold(1 - np.arange(count) / 1000, ~np.isin(np.arange(count), wrong), 0.05)
-
-    assert threshold(44) is None
-    assert threshold(45) == pytest.approx(0.956)
-    assert threshold(76, wrong=[50]) == pytest.approx(0.951)
-    assert threshold(77, wrong=[50]) == pytest.approx(0.924)
-    assert conformal.accept_threshold(np.ones(100), np.arange(100) < 60, 0.05) is None
-
-
 def test_the_error_limit_holds_on_new_images():
     probabilities, labels = balanced_model(2000, 0)
-    held = CalibrationOutputs({Method.SINGLE: probabilities[:, None]}, labels, {"image": np.zeros(2000)})
+    held = CalibrationOutputs(
+        {Method.SINGLE: probabilities[:, None]}, labels, {"image": np.zeros(2000)}, lesions=np.arange(2000)
+    )
     (fitted,) = fit_calibration(held, ["a", "b", "c"], Policy(critical=(), max_error=0.05)).by_method[Method.SINGLE]
     probabilities, labels = balanced_model(50000, 1)
     rescaled = thresholds.rescale(probabilities, fitted.slope, np.array(fitted.offsets))
@@ -96,7 +86,7 @@ def test_limits_from_held_out_scores_do_not_flag_new_images_wholesale():
     rng = np.random.default_rng(0)
     old, new = (rng.normal(size=(count, 120)) * np.geomspace(1, 0.05, 120) for count in (100, 1000))
     outputs = DatasetOutputs({}, old, old, np.ones(100))
-    familiar = InDistributionFeatures(outputs, outputs, np.zeros(100, int))
+    familiar = InDistributionFeatures(outputs, outputs, np.zeros(100, int), np.arange(100))
     distance = familiar.fit().fitted["image"]
     assert (distance(new) > conformal.upper_threshold(distance(old), 0.05)).mean() > 0.5
     assert (
@@ -125,3 +115,28 @@ def test_critical_classes_default_to_the_malignant_names():
     ]:
         with pytest.raises(UsageError, match=cause):
             make_policy(benign, critical, max_error)
+
+
+def test_scarce_critical_classes_share_a_quantile_once_they_are_enough_together():
+    labels = np.repeat([0, 1, 2], [10, 10, 37])
+    probabilities = np.tile(np.linspace(0.1, 0.66, 57)[:, None], 3)
+    floors = conformal.conformal_thresholds(probabilities, labels, np.array([True, True, False]))
+    assert floors == pytest.approx([0.1, 0.1, 0.3])
+
+
+def test_samples_on_disk_give_the_calibration_of_samples_in_memory(monkeypatch):
+    probabilities, labels = balanced_model(600, 0)
+    jitter = np.random.default_rng(0).dirichlet(np.ones(3), (600, 9))
+    drawn = (0.9 * probabilities[:, None] + 0.1 * jitter).astype(np.float32)
+    on_disk = samples.SampleFile(drawn.shape)
+    for number, own in enumerate(drawn):
+        on_disk[number] = own
+
+    def fitted(stored):
+        held = CalibrationOutputs({Method.TTA: stored}, labels, {}, lesions=np.arange(600))
+        return fit_calibration(held, ["a", "b", "c"], make_policy(["a", "b", "c"], ["a"]))
+
+    expected = fitted(drawn)
+    monkeypatch.setattr(samples, "_BLOCK_VALUES", 1000)
+    assert fitted(on_disk) == expected
+    assert expected.adaptive[Method.TTA].accepted > 200

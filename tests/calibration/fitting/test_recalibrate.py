@@ -81,3 +81,14 @@ def test_a_train_folder_fits_no_threshold(bundle, tmp_path):
         write_set(tmp_path / "site" / part, {"bkl": count, "mel": count, "nv": count}, first)
     calibrated = calibrate(tmp_path / "site", bundle.folder, tmp_path / "out", T=2)
     assert calibrated.calibration("cpu")[0].class_counts == (8, 8, 8)
+
+
+def test_photographs_of_one_lesion_count_once(bundle, tmp_path):
+    site = write_set(tmp_path / "site", {"bkl": 32, "mel": 32, "nv": 32}, 2000)
+    rows = [
+        f"{path.stem},{path.parent.name},{path.parent.name}{n % 8}" for n, path in enumerate(sorted(site.glob("*/*")))
+    ]
+    (site / "labels.csv").write_text("\n".join(["image,dx,lesion_id", *rows]))
+    calibration, _ = calibrate(site, bundle.folder, tmp_path / "out", T=2).calibration("cpu")
+    assert (calibration.lesions, calibration.promised[0].lesions, calibration.policy.sensitivity) == (24, 8, 0.88)
+    assert not any(result.verdict == "accept" for result in answers(tmp_path / "out", [blob("mel", 1001)]))

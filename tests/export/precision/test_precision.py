@@ -1,22 +1,33 @@
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
-from drawn import blob
+import torch
+from drawn import blob, input_spec
+from torch import nn
 
 from edge_uq import BackendError, Method, Predictor, Verdict
-from edge_uq.backends.onnx_runtime import CPU, open_session
+from edge_uq.backends.onnx_runtime import CPU, open_session, runtime
 from edge_uq.bundle import locations
 from edge_uq.bundle.manifest import Agreement, Precision
 from edge_uq.calibration.fitting.policy import make_policy
+from edge_uq.data.datasets import Example
+from edge_uq.data.grouping import GroupedImage
 from edge_uq.errors import ExportError
 from edge_uq.export.bundling.options import ExportOptions
+from edge_uq.export.dropout.masked_network import MaskedNetwork
 from edge_uq.export.graph.editing import as_model
 from edge_uq.export.graph.from_torch import folded, to_onnx
-from edge_uq.export.precision import agreement, fp16, int8
+from edge_uq.export.precision import agreement, fp16, int8, qdq
 from edge_uq.export.runs import export_runs, masked_network
 from edge_uq.training.runs import Run
+
+
+def labelled(labels):
+    return [GroupedImage(Example(Path(), str(n), label), b"", str(n)) for n, label in enumerate(labels)]
 
 
 def sampler_graph(bundle):
@@ -74,7 +85,7 @@ def test_the_gate_sees_float16s_rounding_and_overflow_on_a_cpu():
 
 def test_black_white_and_glare_stay_finite_in_the_shipped_networks_float16():
     graph = fp16.to_half(folded(to_onnx(masked_network(Run.open(locations.shipped("run")), Method.BOTH))))
-    frames = np.stack([np.full((224, 224, 3), level, np.float32) for level in (0, 255, 255)])
+    frames = np.stack([np.full((160, 160, 3), level, np.float32) for level in (0, 255, 255)])
     frames[2, :, :40] = 200, 150, 140
     session = open_session(as_model(fp16.emulating(graph)).SerializeToString(), CPU)
     outputs = session.run(None, {"views": frames, "mask_0": np.ones((3, 1280), np.float32)})
@@ -93,7 +104,7 @@ def test_int8_ranges_come_from_training_images_alone(run, tmp_path, monkeypatch)
         raise LookupError({example.name for example in training})
 
     monkeypatch.setattr(agreement, "min_images", lambda precision: 1)
-    monkeypatch.setattr("edge_uq.export.bundling.writer.quantise", stop)
+    monkeypatch.setattr("edge_uq.export.precision.int8.choose_ranges", stop)
     with pytest.raises(LookupError) as stopped:
         export_runs([run], ExportOptions(tmp_path / "out", Method.SINGLE, precision=Precision("int8")))
     assert stopped.value.args[0] == set(run.record.split["train"])
@@ -123,7 +134,7 @@ def test_a_precision_that_ruins_the_network_is_refused_and_the_old_bundle_stays(
         (Precision.FP16, {"class_changed": 3}, {"class_changed": 4}),
         (Precision.INT8, {"class_changed": 9}, {"class_changed": 10}),
         (Precision.FP16, {"ood_changed": 9}, {"ood_changed": 10}),
-        (Precision.INT8, {}, {"newly_wrongly_accepted": 1}),
+        (Precision.INT8, {"newly_wrongly_accepted": 3, "error_bounds": (0.03, 0.039)}, {"error_bounds": (0.03, 0.041)}),
     ],
 )
 def test_each_limit_alone_refuses(precision, within, beyond):
@@ -137,13 +148,54 @@ def test_only_a_critical_image_that_was_not_wrongly_accepted_before_counts(predi
     accepted = replace(predictor.predict(blob("nv", 1001)), label="nv", verdict=Verdict.ACCEPT, ood=False)
     referred = replace(accepted, verdict=Verdict.REFER, ood=True)
     old = [referred, accepted, referred, replace(accepted, label="mel")]
-    found = agreement.count_changes(old, [accepted] * 4, ["MEL", "mel", "bkl", "mel"], ["mel"])
-    assert found == Agreement(images=4, class_changed=1, ood_changed=2, newly_wrongly_accepted=2)
+    found = agreement.count_changes(old, [accepted] * 4, labelled(["MEL", "mel", "bkl", "mel"]), ["mel"])
+    assert (found.images, found.class_changed, found.ood_changed, found.newly_wrongly_accepted) == (4, 1, 2, 2)
+    # One error among three lesions: (1 - p) ** 3 + 3 p (1 - p) ** 2 is 0.1 at p = 0.804.
+    assert found.error_bounds == pytest.approx((0.804, 1), abs=1e-3)
 
 
 def test_a_critical_class_counts_however_its_accent_is_composed(predictor):
     accepted = replace(predictor.predict(blob("nv", 1001)), label="nv", verdict=Verdict.ACCEPT)
     referred, right = replace(accepted, verdict=Verdict.REFER), replace(accepted, label="Me\u0301lanome")
-    found = agreement.count_changes([referred] * 2, [accepted, right], ["m\u00e9lanome"] * 2, ["Me\u0301lanome"])
+    found = agreement.count_changes(
+        [referred] * 2, [accepted, right], labelled(["m\u00e9lanome"] * 2), ["Me\u0301lanome"]
+    )
     assert found.newly_wrongly_accepted == 1
     assert make_policy(["nv", "Me\u0301lanome"], ["M\u00c9LANOME"], 0.05).critical == ("Me\u0301lanome",)
+
+
+@pytest.mark.parametrize("rectifier", [nn.ReLU, nn.ReLU6])
+def test_the_cpus_int8_graph_is_all_integer_and_computes_what_tensorrts_does(rectifier, tmp_path):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem, self.last = nn.Conv2d(3, 8, 3, 2), nn.Linear(8, 3)
+            layers = [nn.Conv2d(8, 32, 1), rectifier(), nn.Conv2d(32, 32, 5, padding=2, groups=32), rectifier()]
+            self.block = nn.Sequential(*layers, nn.Conv2d(32, 8, 1))
+
+        def forward(self, views):
+            maps = self.stem(views.permute(0, 3, 1, 2) / 10)
+            return self.last((maps + self.block(maps)).mean((2, 3)))
+
+    torch.manual_seed(0)
+    graph = folded(to_onnx(MaskedNetwork(Block(), [], input_spec(16))))
+    feeds = [{"views": blob("nv", seed, 16)[None].astype(np.float32)} for seed in range(8)]
+    layers = [node.output[0] for node in qdq.quantisable(graph)]
+    ranges = qdq.Ranges(layers, *int8._ranges(graph, sorted(qdq.range_sources(graph, layers)), feeds))
+    for_cpu, for_gpu = (qdq.to_int8(graph, ranges, symmetric) for symmetric in (False, True))
+    exact, unsigned, signed = (int8._logits(one, feeds) for one in (graph, for_cpu, for_gpu))
+    assert np.abs(unsigned - signed).max() < 0.1 * np.abs(unsigned - exact).max() < 0.01 * np.abs(exact).max()
+    options = runtime().SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "optimised.onnx"), 3
+    runtime().InferenceSession(as_model(for_cpu).SerializeToString(), options)
+    operators = [node.op_type for node in onnx.load(tmp_path / "optimised.onnx").graph.node]
+    assert [operators.count(name) for name in ("QLinearConv", "QLinearAdd", "QuantizeLinear")] == [3, 1, 1]
+
+
+def test_int8_that_passed_its_gate_is_exported_again_without_the_images(run, bundle_in, tmp_path):
+    gated = bundle_in("int8")
+    run.record.model_copy(update={"data": ()}).write(folder := shutil.copytree(run.folder, tmp_path / "run"))
+    again = export_runs([Run.open(folder)], ExportOptions(tmp_path / "out", precision=Precision.INT8, sensitivity=0.88))
+    found, expected = (Predictor(one.folder).predict(blob("nv", 1001)) for one in (again, gated))
+    assert (found.probabilities, found.verdict, found.calibration) == (expected.probabilities, "accept", "inherited")
+    assert again.manifest.agreement == gated.manifest.agreement

@@ -11,7 +11,13 @@ from edge_uq import Predictor, Verdict
 from edge_uq.backends.onnx_runtime import CPU, open_session
 from edge_uq.bundle import locations
 from edge_uq.calibration.fitting.recalibrate import calibrate
+from edge_uq.decision import quality
 from edge_uq.export import write_standalone
+from edge_uq.export.graph.editing import Builder, as_model
+from edge_uq.export.standalone.quality_graph import add_quality
+from edge_uq.imaging.artefacts import round_field
+from edge_uq.imaging.input_spec import InputSpec
+from edge_uq.imaging.loading import load_input_image
 
 BLENDS = [(share * blob("nv", 9) + (1 - share) * blob("mel", 9)).astype(np.uint8) for share in np.linspace(0, 1, 21)]
 GLARING = cv2.circle(blob("nv", 5), (20, 20), 6, (255, 255, 255), cv2.FILLED)
@@ -39,7 +45,7 @@ def assert_as_the_runtime(bundle, path, method, T):
         np.testing.assert_allclose(
             outputs["ood_scores"], [result.ood_scores[n] for n in ("lesion", "image")], rtol=5e-3
         )
-        for name in ("confidence", "entropy", "variance", "bhattacharyya", "mutual_information"):
+        for name in ("confidence", "risk", "entropy", "variance", "bhattacharyya", "mutual_information"):
             assert outputs.get(name, [None])[0] == pytest.approx(getattr(result, name), abs=2e-3)
     return results
 
@@ -97,3 +103,18 @@ def test_the_shipped_model_gives_the_runtimes_verdicts_on_real_images(reference,
     )
     assert 50 < verdicts.count("accept") < 150
     assert build_plan(tmp_path / "one.onnx")
+
+
+@pytest.mark.parametrize("shape", [(160, 160), (90, 131)])
+def test_its_quality_scores_are_the_runtimes_inside_a_field_of_view(shape):
+    spec, rng = InputSpec(height=shape[0], width=shape[1], surround="mask"), np.random.default_rng(0)
+    graph = onnx.helper.make_graph(
+        [], "g", [onnx.helper.make_tensor_value_info("square", onnx.TensorProto.UINT8, spec.shape)], []
+    )
+    build = Builder(graph, "quality")
+    scores, highest = add_quality(build, spec)
+    graph.output.append(onnx.helper.make_tensor_value_info(build("Concat", *scores.values(), highest, axis=0), 1, None))
+    session, skin = open_session(as_model(graph).SerializeToString(), CPU), cv2.resize(blob("mel", 1), shape[::-1])
+    for pixels in (skin, 0 * skin, *(round_field(skin, rng) for _ in range(12))):
+        expected = quality.measure(load_input_image(pixels, spec), spec)[[*map(list(quality.CHECKS).index, scores), -1]]
+        np.testing.assert_allclose(session.run(None, {"square": pixels})[0], expected, rtol=2e-3, atol=1e-4)
