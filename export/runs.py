@@ -109,7 +109,9 @@ def _check_runs(runs: Sequence[Run], method: Method) -> None:
 
 def masked_network(run: Run, method: Method) -> MaskedNetwork:
     network = run.network()
-    stages = [(stage.end, stage.channels) for stage in network.stages()[:EARLY_STAGES]]
+    # Early stages that were taught to ignore casts and rulers notice less of a stranger, so the later ones join them.
+    watched = network.stages() if run.record.recipe.artefacts else network.stages()[:EARLY_STAGES]
+    stages = [(stage.end, stage.channels) for stage in watched]
     spec = run.record.recipe.input_spec.model_copy(update={"normalisation": network.normalisation})
     masked = MaskedNetwork(network, stages, spec)
     if method.varies_masks and not masked.masks:

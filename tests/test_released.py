@@ -41,7 +41,7 @@ def test_its_graph_for_one_image_still_runs_on_a_gpu(fake_gpu, build_plan):
 def test_calibrating_it_brings_adaptive_sampling(tmp_path):
     data = write_set(tmp_path / "data", {"bkl": 20, "mel": 20, "nv": 20}, first_seed=2000)
     upgraded = calibrate(data, FORMAT_1 / "bundle", tmp_path / "new", T=8)
-    assert (upgraded.manifest.format_version, Predictor(upgraded.folder).predict(IMAGES[0]).samples) == (3, 4)
+    assert (upgraded.manifest.format_version, Predictor(upgraded.folder).predict(IMAGES[0]).samples) == (3, 8)
 
 
 def test_a_format_1_run_exports_with_its_calibration(tmp_path):
@@ -62,4 +62,5 @@ def test_format_2_gives_every_field_of_its_answers(source, tmp_path):
     for answer in json.loads((FORMAT_2 / "answers.json").read_text()):
         result = predictor.predict(images[answer.pop("image")], answer.pop("T"), answer["method"])
         for name, value in answer.items():
-            assert getattr(result, name) == pytest.approx(value, rel=1e-4, abs=1e-4), name
+            expected = pytest.approx(value, rel=1e-4, abs=1e-4) if isinstance(value, float | dict) else value
+            assert getattr(result, name) == (tuple(value) if isinstance(value, list) else expected), name

@@ -18,7 +18,7 @@ from edge_uq.decision.thresholds import Calibration, MethodCalibration, Policy
 from edge_uq.decision.verdict import deciding_thresholds, ood_reasons
 from edge_uq.progress import format_names
 from edge_uq.sampling.methods import Method
-from edge_uq.sampling.stopping import StoppingRule
+from edge_uq.sampling.stopping import CHECKPOINTS, FORMAT_2_CHECKPOINTS, StoppingRule
 
 log = logging.getLogger(__name__)
 
@@ -38,12 +38,10 @@ def fit_calibration(
     """Return the calibration of every method at every T, and under the stopping rule."""
     if held.lesions is None:
         policy = policy.model_copy(update={"sensitivity": None})
-    distance_thresholds, fitter = (
-        ood_thresholds(held.distances),
-        MethodFitter(held.labels, held.lesions, classes, policy),
-    )
+    fitter = MethodFitter(held.labels, held.lesions, classes, policy)
     quality_thresholds = named_quality_thresholds(held.quality_thresholds)
     unusable = {} if held.quality is None else quality.faults(held.quality, quality_thresholds)
+    distance_thresholds = ood_thresholds(usable_distances(held))
     few = {method: thinned(samples) for method, samples in held.samples.items()}
 
     def fit(method: Method, taken: int | StoppingRule, mean: Floats) -> MethodCalibration:
@@ -61,7 +59,8 @@ def fit_calibration(
     # Dropout's samples share one backbone pass, so stopping early would save nothing.
     viewed = {method: samples.shape[1] for method, samples in held.samples.items() if method.varies_views}
     networks = held.samples[Method.SINGLE].shape[1] if Method.SINGLE in held.samples else 1
-    rule = StoppingRule.up_to(min(viewed.values()), networks) if viewed else None
+    checkpoints = FORMAT_2_CHECKPOINTS if held.lesions is None else CHECKPOINTS
+    rule = StoppingRule.up_to(min(viewed.values()), networks, checkpoints) if viewed else None
     calibration = Calibration(
         policy=policy,
         class_counts=tuple(np.bincount(held.labels, minlength=len(classes)).tolist()),
@@ -77,6 +76,15 @@ def fit_calibration(
     _warn_if_it_accepts_nothing(calibration)
     _warn_if_it_guesses(held, classes)
     return calibration
+
+
+def usable_distances(held: CalibrationOutputs) -> dict[str, Floats]:
+    """Return the distances of the images that pass the quality checks. The others would only loosen the thresholds."""
+    if held.quality is None:
+        return held.distances
+    faults = quality.faults(held.quality, named_quality_thresholds(held.quality_thresholds))
+    usable = ~np.any(list(faults.values()), axis=0)
+    return {name: values[usable] if usable.any() else values for name, values in held.distances.items()}
 
 
 def ood_thresholds(scores: dict[str, Floats]) -> dict[str, float]:

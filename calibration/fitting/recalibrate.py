@@ -13,6 +13,7 @@ from edge_uq.calibration.fitting.fit import (
     named_quality_thresholds,
     nested_counts,
     ood_thresholds,
+    usable_distances,
 )
 from edge_uq.calibration.fitting.measurement import (
     CalibrationImages,
@@ -146,7 +147,7 @@ def _with_new_thresholds(old: Calibration, held: CalibrationOutputs, field: Unla
         "adaptive": {
             method: refitted(one, method, old.stopping) for method, one in old.adaptive.items() if old.stopping
         },
-        "distance_thresholds": ood_thresholds(held.distances),
+        "distance_thresholds": ood_thresholds(usable_distances(held)),
         "ood_measure": field.measure if field else None,
         "quality_thresholds": named_quality_thresholds(held.quality_thresholds),
         "new_camera": True,

@@ -25,7 +25,7 @@ class Distance(OodScore):
     """A Mahalanobis distance, from the plain view without dropout. Every distance sets `ood`."""
 
     of: Literal["features", "statistics"]
-    """The last layer's input, or the channel means and log deviations of three early stages."""
+    """The last layer's input, or the channel means and log deviations of the network's stages."""
     normalised: bool = False
     """Whether that vector is first scaled to length 1."""
     per_class: bool = False

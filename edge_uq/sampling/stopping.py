@@ -8,7 +8,9 @@ from pydantic import Field
 from edge_uq.arrays import Flags, Floats, Integers
 from edge_uq.schema import FrozenModel, stored_as
 
-_CHECKPOINTS = (4, 8, 12, 16, 24, 32, 48)
+# Four samples often settle the class, but too seldom the verdict.
+CHECKPOINTS = (8, 12, 16, 24, 32)
+FORMAT_2_CHECKPOINTS = (4, 8, 12, 16, 24, 32, 48)
 
 
 class StoppingRule(FrozenModel):
@@ -22,10 +24,10 @@ class StoppingRule(FrozenModel):
     """Divided by the number of samples, it is added to the variance: a few samples can agree by chance."""
 
     @classmethod
-    def up_to(cls, samples: int, networks: int = 1) -> "StoppingRule":
+    def up_to(cls, samples: int, networks: int = 1, checkpoints: tuple[int, ...] = CHECKPOINTS) -> "StoppingRule":
         """Return the rule for a calibration of this many samples. Every member of an ensemble runs before it stops."""
-        most = min(samples, max(_CHECKPOINTS[-1], networks))
-        return cls(checkpoints=(*(count for count in _CHECKPOINTS if networks <= count < most), most))
+        most = min(samples, max(checkpoints[-1], networks))
+        return cls(checkpoints=(*(count for count in checkpoints if networks <= count < most), most))
 
     def settled(self, samples: Floats) -> Flags:
         """Return (...): whether sampling may stop, from (..., T, classes) samples, where T is a checkpoint."""

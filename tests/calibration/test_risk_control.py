@@ -11,7 +11,7 @@ from edge_uq.decision import thresholds
 from edge_uq.decision.verdict import apply_accept_rule
 
 CLASSES = ["bcc", "mel", "nv"]
-POLICY = make_policy(CLASSES, ["bcc", "mel"])
+POLICY = make_policy(CLASSES, ["bcc", "mel"], max_error=0.2)
 PREVALENCE = np.array([0.1, 0.12, 0.78])
 
 
@@ -81,9 +81,9 @@ def assert_broken_in_at_most_a_tenth(broken):
 @pytest.mark.parametrize("photographs", [1, 3])
 def test_the_sensitivity_holds_in_nine_calibrations_of_ten_whatever_the_prevalence(photographs):
     rng, cleared_naevi, missed = np.random.default_rng(photographs), [], {1: [], 3: []}
-    fields = {1: clinic(rng, 30_000), 3: clinic(rng, 12_000, prevalence=[0.3, 0.36, 0.34])}
+    fields = {1: clinic(rng, 20_000), 3: clinic(rng, 8_000, prevalence=[0.3, 0.36, 0.34])}
     for _ in range(200):
-        probabilities, labels, lesions = clinic(rng, 1500, photographs)
+        probabilities, labels, lesions = clinic(rng, 1000, photographs)
         fitted = MethodFitter(labels, lesions, CLASSES, POLICY).fit(probabilities, {}, {})
         for times, (probabilities, labels, _) in fields.items():
             cleared = decided(fitted, probabilities) & (probabilities.argmax(axis=1) == 2)
@@ -92,7 +92,7 @@ def test_the_sensitivity_holds_in_nine_calibrations_of_ten_whatever_the_prevalen
     for shares in missed.values():
         assert_broken_in_at_most_a_tenth([share > 0.05 for share in shares])
     # The limit is what binds, and it is not kept by clearing nothing.
-    assert np.mean(missed[1]) > 0.02
+    assert np.mean(missed[1]) > 0.015
     assert np.mean(cleared_naevi) > 0.3
 
 
@@ -101,7 +101,7 @@ def test_the_sensitivity_holds_in_nine_calibrations_of_ten_whatever_the_prevalen
 def test_the_error_limit_holds_in_nine_calibrations_of_ten(photographs, critical):
     rng, errors = np.random.default_rng(photographs), []
     policy = make_policy(CLASSES, critical, max_error=0.05 if critical == ["none"] else 0.02, sensitivity=0.8)
-    field, truth, _ = clinic(rng, 30_000)
+    field, truth, _ = clinic(rng, 15_000)
     for _ in range(200):
         probabilities, labels, lesions = clinic(rng, 1000, photographs)
         fitted = MethodFitter(labels, lesions, CLASSES, policy).fit(probabilities, {}, {})

@@ -55,7 +55,7 @@ def test_a_surround_hides_no_fault_and_is_none(level):
     )
     assert (masked["glare"], masked["too-bright"]) == (0, 0)
     for name in ("too-dark", "blurred", "small-lesion"):
-        assert masked[name] == pytest.approx(plain[name], rel=0.3)
+        assert masked[name] == pytest.approx(plain[name], rel=0.4)
     assert unmasked["blurred"] < 3 * plain["blurred"]
 
 

@@ -58,7 +58,7 @@ def test_the_cpp_host_reproduces_the_golden_outputs_and_the_runtimes_verdicts(bu
     assert [result.verdict for result in expected] == ["accept", "refer", "retake"]
     for line, result in zip(finished.stdout.splitlines(), expected, strict=True):
         verdict, label, confidence, *reasons = line.split()
-        assert (verdict, label, tuple(reasons)) == (result.verdict, result.label, result.reasons)
+        assert (verdict, label, set(reasons)) == (result.verdict, result.label, set(result.reasons))
         assert float(confidence) == pytest.approx(result.confidence, abs=1e-3)
 
     changed = onnx.load(model)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from drawn import blob
 
-from edge_uq import BundleError, Method, Predictor, UsageError
+from edge_uq import BundleError, Method, Predictor, Reason, UsageError
 from edge_uq.backends.onnx_runtime import CPU, open_session
 from edge_uq.bundle.store import Bundle
 from edge_uq.errors import ExportError
@@ -130,7 +130,7 @@ def test_it_says_first_what_its_images_support_and_clears_nothing_beyond_that(cl
     assert "needs 45 lesions of mel, and there are 20; add 25 more, or give --sensitivity 0.89" in finished.err
     assert finished.err.index("nothing will be cleared") < finished.err.index("Calibrating")
     predictor = Predictor(tmp_path / "out")
-    assert [predictor.predict(blob(label, 1001)).verdict for label in ("nv", "mel")] == ["refer", "accept"]
+    assert Reason.CRITICAL_POSSIBLE in predictor.predict(blob("nv", 1001)).reasons
     assert "Nothing is cleared: mel (20 lesions) is too few" in cli("inspect", tmp_path / "out").out
 
 

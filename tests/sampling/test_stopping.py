@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 from drawn import blob
 
-from edge_uq import Method, UsageError
+from edge_uq import Method, Predictor, UsageError
 from edge_uq.calibration.samples import summarise
+from edge_uq.export.bundling.options import ExportOptions
+from edge_uq.export.runs import export_runs
 from edge_uq.runtime import budget
 from edge_uq.sampling.stopping import StoppingRule
 
@@ -21,25 +23,26 @@ def test_four_equal_samples_need_a_lead_of_five_sixteenths(first, settled):
 
 
 def test_it_stops_early_where_the_samples_agree_and_at_its_limit_where_they_do_not():
-    samples = two_classes([[0.99] * 48, [0.9, 0.1] * 24, [0.4, 0.9] + [0.9] * 46])
-    assert RULE.counts(samples).tolist() == [4, 48, 8]
-    assert summarise(samples, RULE).mean[:, 0] == pytest.approx([0.99, 0.5, (0.4 + 7 * 0.9) / 8])
+    samples = two_classes([[0.99] * 32, [0.9, 0.1] * 16, [0.1, 0.1] + [0.9] * 30])
+    assert RULE.counts(samples).tolist() == [8, 32, 12]
+    assert summarise(samples, RULE).mean[:, 0] == pytest.approx([0.99, 0.5, (0.2 + 10 * 0.9) / 12])
 
 
 @pytest.mark.parametrize(
-    ("samples", "networks", "checkpoints"), [(1, 1, (1,)), (10, 1, (4, 8, 10)), (16, 5, (8, 12, 16)), (99, 60, (60,))]
+    ("samples", "networks", "checkpoints"), [(1, 1, (1,)), (10, 1, (8, 10)), (16, 9, (12, 16)), (99, 60, (60,))]
 )
 def test_it_stays_within_the_calibration_and_hears_every_member(samples, networks, checkpoints):
     assert StoppingRule.up_to(samples, networks).checkpoints == checkpoints
 
 
-def test_without_t_a_result_is_the_first_samples_under_a_calibration_of_its_own(predictor):
+def test_without_t_a_result_is_the_first_samples_under_a_calibration_of_its_own(run, tmp_path):
+    predictor = Predictor(export_runs([run], ExportOptions(tmp_path / "out", Method.TTA, T=12)).folder)
     images = [
         (share * blob("nv", 9) + (1 - share) * blob("mel", 9)).astype(np.uint8) for share in np.linspace(0, 1, 41)
     ]
     results = list(predictor.predict_many(images))
-    assert {result.samples for result in results} == {4, 8}
-    procedure = predictor.decision_rule.calibration.adaptive[Method.BOTH]
+    assert {result.samples for result in results} == {8, 12}
+    procedure = predictor.decision_rule.calibration.adaptive[Method.TTA]
     for image, result in zip(images, results, strict=True):
         assert result == predictor.predict(image)
         assert result.probabilities == predictor.predict(image, T=result.samples).probabilities

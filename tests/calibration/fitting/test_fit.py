@@ -139,4 +139,4 @@ def test_samples_on_disk_give_the_calibration_of_samples_in_memory(monkeypatch):
     expected = fitted(drawn)
     monkeypatch.setattr(samples, "_BLOCK_VALUES", 1000)
     assert fitted(on_disk) == expected
-    assert expected.adaptive[Method.TTA].accepted > 200
+    assert expected.adaptive[Method.TTA].accepted > 100

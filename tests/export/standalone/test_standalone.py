@@ -39,7 +39,7 @@ def assert_as_the_runtime(bundle, path, method, T):
     results = list(Predictor(bundle, "cpu").predict_many(squares, T, method))
     for outputs, result in zip(found, results, strict=True):
         assert (verdicts[outputs["verdict"]], classes[outputs["label"]]) == (result.verdict, result.label)
-        assert (tuple(reasons[outputs["reasons"] == 1]), outputs["ood"]) == (result.reasons, result.ood)
+        assert (set(reasons[outputs["reasons"] == 1]), outputs["ood"]) == (set(result.reasons), result.ood)
         assert set(classes[outputs["prediction_set"] == 1]) == set(result.prediction_set)
         np.testing.assert_allclose(outputs["probabilities"], list(result.probabilities.values()), atol=1e-3)
         np.testing.assert_allclose(
