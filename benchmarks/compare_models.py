@@ -19,7 +19,7 @@ LOWER_IS_BETTER = ("ECE", "raw ECE", "raw NLL", "melanomas accepted under anothe
 
 def statistics(scored: ScoredSets) -> dict[str, Callable[[Integers], float]]:
     labels, results = scored.labels, scored.known.results
-    mean, single = (scored.known.outputs.samples[method].mean(axis=1) for method in (Method.BOTH, Method.SINGLE))
+    mean, single = (scored.known.samples[method].mean(axis=1) for method in (Method.BOTH, Method.SINGLE))
     right, melanoma = mean.argmax(axis=1) == labels, labels == scored.predictor.classes.index("mel")
     confidence, entropy = np.array([(result.confidence, result.entropy) for result in results]).T
     accepted = np.array([result.verdict is Verdict.ACCEPT for result in results])

@@ -1,7 +1,13 @@
-"""Measures of a classifier's quality. `probabilities` is (N, classes); NaN means that a measure is undefined."""
+"""Measures of a classifier's quality. `probabilities` is (N, classes); NaN means that a measure is undefined.
+
+`weights` is (N, R): how often each image counts in each of R resamples. With it, a measure is found for all the
+resamples at once, and what comes back has a last axis of R.
+"""
+
+from typing import Any, TypeAlias
 
 import numpy as np
-from scipy import stats
+import scipy  # It loads each part on first use. `stats` takes half a second, and few evaluations need it.
 
 from edge_uq.arrays import Flags, Floats, Integers
 from edge_uq.decision.mahalanobis import unit_length
@@ -9,72 +15,138 @@ from edge_uq.decision.thresholds import MIN_PROBABILITY, Bin
 
 BINS = 10
 
+Weights: TypeAlias = Floats | None
+Value: TypeAlias = Any
+"""A float or, with weights, (R,)."""
 
-def _bin_sums(confidence: Floats, right: Flags) -> tuple[Integers, Floats, Floats]:
+
+def _totals(values: Floats | Flags, cells: Integers, count: int, weights: Weights = None) -> Floats:
+    """Return (count,): the sum of the (N,) values that fall in each cell."""
+    if weights is None:
+        return np.bincount(cells, values, count).astype(float)
+    rows = np.flatnonzero(values)
+    return scipy.sparse.csr_array((values[rows].astype(float), (cells[rows], rows)), (count, len(cells))) @ weights
+
+
+def _ratio(part: Value, whole: Value) -> Value:
+    return part / np.where(whole > 0, whole, np.nan)
+
+
+def _mean_of_defined(values: Floats) -> Value:
+    """Return the mean over the first axis, of the values that are not NaN."""
+    return _ratio(np.nansum(values, axis=0), np.isfinite(values).sum(axis=0))
+
+
+def _bin_of(confidence: Floats) -> Integers:
     # Each bin holds its lower edge, and the last also holds 1.
-    place = np.searchsorted(np.arange(1, BINS) / BINS, confidence, side="right")
-    return np.bincount(place, minlength=BINS), np.bincount(place, confidence, BINS), np.bincount(place, right, BINS)  # type: ignore[return-value]
+    return np.searchsorted(np.arange(1, BINS) / BINS, confidence, side="right")
 
 
 def reliability(confidence: Floats, right: Flags) -> tuple[Bin, ...]:
+    sums = (_totals(values, _bin_of(confidence), BINS) for values in (np.ones(len(right)), confidence, right))
     return tuple(
         Bin(count=int(count), confidence=sure / count if count else None, accuracy=hits / count if count else None)
-        for count, sure, hits in zip(*_bin_sums(confidence, right), strict=True)
+        for count, sure, hits in zip(*sums, strict=True)
     )
 
 
-def ece(confidence: Floats, right: Flags) -> float:
+def ece(confidence: Floats, right: Flags, weights: Weights = None) -> Value:
     """Return the expected calibration error, in bins of 0.1. Ge et al., eq. 8."""
-    _, sure, hits = _bin_sums(confidence, right)
-    return float(np.abs(sure - hits).sum() / len(confidence))
+    gaps = _totals(confidence - right, _bin_of(confidence), BINS, weights)
+    return _ratio(np.abs(gaps).sum(axis=0), len(right) if weights is None else weights.sum(axis=0))
 
 
-def mean(values: Floats | Flags) -> float:
-    return float(values.mean()) if len(values) else np.nan
+def mean(values: Floats | Flags, weights: Weights = None, among: Flags | None = None) -> Value:
+    """Return the mean of (N,) values, or of those where `among` holds."""
+    among, cell = np.ones(len(values), bool) if among is None else among, np.zeros(len(values), int)
+    return _ratio(_totals(np.where(among, values, 0), cell, 1, weights)[0], _totals(among, cell, 1, weights)[0])
 
 
-def balanced_accuracy(right: Flags, labels: Integers) -> float:
+def balanced_accuracy(right: Flags, labels: Integers, weights: Weights = None) -> Value:
     """Return the mean recall of the classes that are present."""
-    counts = np.bincount(labels)
-    return mean(np.bincount(labels, right)[counts > 0] / counts[counts > 0])
+    hits, counts = (_totals(one, labels, labels.max(initial=0) + 1, weights) for one in (right, np.ones(len(right))))
+    return _mean_of_defined(_ratio(hits, counts))
 
 
-def nll(probabilities: Floats, labels: Integers) -> float:
+def nll(probabilities: Floats, labels: Integers, weights: Weights = None) -> Value:
     """Return the negative log-likelihood. Ge et al., eq. 9."""
-    return mean(-np.log(np.maximum(probabilities[np.arange(len(labels)), labels], MIN_PROBABILITY)))
+    return mean(-np.log(np.maximum(probabilities[np.arange(len(labels)), labels], MIN_PROBABILITY)), weights)
 
 
-def brier(probabilities: Floats, labels: Integers) -> float:
+def brier(probabilities: Floats, labels: Integers, weights: Weights = None) -> Value:
     """Return the squared error, averaged over classes as well as images. Ge et al., eq. 10."""
-    return mean((probabilities - np.eye(probabilities.shape[1])[labels]) ** 2)
+    return mean(((probabilities - np.eye(probabilities.shape[1])[labels]) ** 2).mean(axis=1), weights)
 
 
-def auroc(scores: Floats, positive: Flags) -> float:
+def auroc(scores: Floats, positive: Flags, weights: Weights = None) -> Value:
     """Return the chance that a positive outscores a negative, a tie counting half."""
-    # scikit-learn's checks take ten times as long as this, and a bootstrap makes many thousands of calls.
-    negatives, positives = np.sort(scores[~positive]), scores[positive]
-    if not len(negatives):
-        return np.nan
-    below = (np.searchsorted(negatives, positives) + np.searchsorted(negatives, positives, "right")) / 2
-    return mean(below) / len(negatives)
+    # scikit-learn takes one set of weights at a time, and a bootstrap has a thousand.
+    levels = np.unique(scores[positive])
+    left, right, count = np.searchsorted(levels, scores), np.searchsorted(levels, scores, "right"), len(levels) + 1
+    positives = _totals(positive, left, count, weights)
+    below = (_totals(~positive, left, count, weights) + _totals(~positive, right, count, weights)).cumsum(axis=0)
+    return _ratio((positives * below).sum(axis=0), positives.sum(axis=0) * below[-1])
 
 
-def roc_auc(probabilities: Floats, labels: Integers) -> float:
+def roc_curve(scores: Floats, positive: Flags) -> Floats:
+    """Return (points, 2): the false and the true positive rate as the threshold falls, from (0, 0) to (1, 1)."""
+    levels, places = np.unique(-scores, return_inverse=True)
+    flagged = [_totals(own, places + 1, len(levels) + 1).cumsum() for own in (~positive, positive)]
+    return np.stack([_ratio(counts, counts[-1]) for counts in flagged], axis=1)
+
+
+def roc_auc(probabilities: Floats, labels: Integers, weights: Weights = None) -> Value:
     """Return the AUROC of each present class against the rest, averaged."""
-    return mean(np.array([auroc(probabilities[:, label], labels == label) for label in np.unique(labels)]))
+    return _mean_of_defined(np.array([auroc(probabilities[:, n], labels == n, weights) for n in np.unique(labels)]))
 
 
-def referral_by_share(uncertainty: Floats, right: Flags, labels: Integers, shares: Floats) -> Floats:
+def npv_at(prevalence: float, sensitivity: float, specificity: float) -> float:
+    """Return the negative predictive value where this share of all cases is positive, by Bayes' rule."""
+    true_negatives = specificity * (1 - prevalence)
+    return float(_ratio(true_negatives, true_negatives + (1 - sensitivity) * prevalence))
+
+
+def _accuracies(hits: Floats, counts: Floats) -> list[Floats]:
+    """Return the accuracy and the balanced accuracy, each (...), from (classes, ...) counts."""
+    return [_ratio(hits.sum(axis=0), counts.sum(axis=0)), _mean_of_defined(_ratio(hits, counts))]
+
+
+def referral_by_share(
+    uncertainty: Floats, right: Flags, labels: Integers, shares: Floats, weights: Weights = None
+) -> Floats:
     """Return (len(shares), 2): accuracy and balanced accuracy after the most uncertain share is referred."""
     surest = np.argsort(uncertainty, kind="stable")
-    kept = [surest[: len(surest) - round(share * len(surest))] for share in shares]
-    return np.array([[mean(right[k]), balanced_accuracy(right[k], labels[k])] for k in kept])
+    right, labels = right[surest], labels[surest]
+    times = np.ones((len(surest), 1)) if weights is None else weights[surest]
+    running, resample = times.cumsum(axis=0), np.arange(times.shape[1])
+    wanted = running[-1] - np.round(np.outer(shares, running[-1]))
+    # The last image that is kept may count several times, of which some are referred.
+    last = np.array([np.count_nonzero(running < count, axis=0) for count in wanted])
+    excess = running[last, resample] - wanted
+
+    def kept(members: Flags) -> Floats:
+        so_far = np.zeros((members.sum() + 1, len(resample)))
+        np.cumsum(times[members], axis=0, out=so_far[1:])
+        return so_far[members.cumsum()[last], resample] - members[last] * excess
+
+    hits, misses = (np.array([kept(own & (labels == n)) for n in np.unique(labels)]) for own in (right, ~right))
+    found = np.stack(_accuracies(hits, hits + misses), axis=1)
+    return found[..., 0] if weights is None else found
 
 
-def referral_by_threshold(uncertainty: Floats, right: Flags, labels: Integers, limits: Floats) -> Floats:
-    """Return (len(limits), 3): accuracy, balanced accuracy and the share referred, when all above each limit is."""
-    kept = [uncertainty <= limit for limit in limits]
-    return np.array([[mean(right[k]), balanced_accuracy(right[k], labels[k]), mean(~k)] for k in kept])
+def referral_by_threshold(
+    uncertainty: Floats, right: Flags, labels: Integers, limits: Floats, weights: Weights = None
+) -> Floats:
+    """Return (len(limits), 3): accuracy, balanced accuracy and the share referred, when all above each limit is.
+
+    The limits rise.
+    """
+    classes, steps = labels.max() + 1, len(limits) + 1
+    cells = labels * steps + np.searchsorted(limits, uncertainty)
+    sums = (_totals(one, cells, classes * steps, weights) for one in (right, np.ones(len(right))))
+    hits, counts = (one.reshape(classes, steps, *one.shape[1:]).cumsum(axis=1) for one in sums)
+    kept = counts.sum(axis=0)
+    return np.stack([*_accuracies(hits, counts), (kept[-1] - kept) / kept[-1]], axis=1)[:-1]
 
 
 def nearest_similarity(features: Floats, training_features: Floats) -> Floats:
@@ -87,4 +159,4 @@ def nearest_similarity(features: Floats, training_features: Floats) -> Floats:
 def spearman(first: Floats, second: Floats) -> float:
     if min(np.ptp(first), np.ptp(second)) == 0:
         return np.nan
-    return float(stats.spearmanr(first, second).statistic)
+    return float(scipy.stats.spearmanr(first, second).statistic)

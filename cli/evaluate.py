@@ -1,9 +1,11 @@
 """`edge-uq evaluate`"""
 
 import json
+import textwrap
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,7 +15,10 @@ from edge_uq.cli.output import console
 from edge_uq.errors import UsageError
 from edge_uq.predictor import Predictor
 from edge_uq.runtime.registry import BackendName
-from edge_uq.storage import write_text
+from edge_uq.storage import check_writable, write_text
+
+if TYPE_CHECKING:
+    from edge_uq.calibration.evaluation.text import Table
 
 
 def evaluate(
@@ -26,14 +31,27 @@ def evaluate(
         list[str] | None,
         typer.Option(metavar="PART", help="unseen (the default), all, train, stopping, calibration or test."),
     ] = None,
+    by: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="Give the main figures for each group, as of sex, age or collection."),
+    ] = None,
+    against: Annotated[
+        Path | None, typer.Option(metavar="BUNDLE", help="Compare with this bundle, on lesions that neither has met.")
+    ] = None,
     training_data: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The training images, if not in DATA, for the similarity.")
     ] = None,
     report: Annotated[Path | None, typer.Option(metavar="FILE.html", help="Write a page to look at.")] = None,
+    thumbnails: Annotated[
+        bool, typer.Option("--thumbnails", help="Put patients' pictures and file names into the report.")
+    ] = False,
+    errors: Annotated[
+        Path | None, typer.Option(metavar="FILE.csv", help="List the wrongly accepted images, critical ones first.")
+    ] = None,
     json_file: Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write every figure.")] = None,
     save_samples: Annotated[Path | None, typer.Option(metavar="FILE.npz", help="Write the raw samples.")] = None,
     require: Annotated[
-        list[str] | None, typer.Option(metavar="RULE", help="Exit with 1 unless this holds, as in 'ece<=0.05'.")
+        list[str] | None, typer.Option(metavar="RULE", help="Exit with 1 unless this holds, as in 'sensitivity>=0.95'.")
     ] = None,
     seed: options.Seed = 0,
     backend: options.Backend = BackendName.AUTO,
@@ -43,17 +61,24 @@ def evaluate(
 ) -> None:
     """Measure a bundle on labelled images. Images that trained or calibrated it are left out.
 
-    Example: edge-uq evaluate ham10000/ --ood photos/ --report report.html --require 'ece<=0.05'
+    Example: edge-uq evaluate clinic/ --by sex --report report.html --require 'sensitivity:low>=0.9'
     """
-    from edge_uq.calibration.evaluation import figures, gate, scoring, tables
-    from edge_uq.calibration.evaluation.report import render_report
+    from edge_uq.calibration.evaluation import figures, gate, mistakes, scoring, text
 
-    for file, suffixes in ((report, (".html", ".htm")), (json_file, (".json",)), (save_samples, (".npz",))):
-        if file and (file.is_dir() or (file.is_file() and file.stat().st_size and file.suffix.lower() not in suffixes)):
-            raise UsageError(f"{file}: exists and is not a {suffixes[0]} file; choose another name")
-    predictor = Predictor(model or locations.default_bundle(), backend)
-    outside = [*scoring.outside_names(ood or []), scoring.UNKNOWN_CLASSES]
-    requirements = [gate.parse_requirement(text, predictor.classes, outside) for text in require or []]
+    if report:
+        from edge_uq.calibration.evaluation.report import render_report
+    elif thumbnails:
+        raise UsageError("--thumbnails adds pictures to the report; give --report FILE.html too")
+    _check_outputs(
+        [(report, (".html", ".htm")), (json_file, (".json",)), (save_samples, (".npz",)), (errors, (".csv",))]
+    )
+    if errors:
+        mistakes.check_replaceable(errors)
+    # Many images keep the cores busy without the warm-up's second session.
+    predictor = Predictor(model or locations.default_bundle(), backend, warm_up=False)
+    other = Predictor(against, backend, warm_up=False) if against else None
+    outside, by = [*scoring.outside_names(ood or []), scoring.UNKNOWN_CLASSES], list(dict.fromkeys(by or []))
+    requirements = [gate.parse_requirement(rule, predictor, outside, by, other) for rule in require or []]
     console.log.info("model %s", predictor.name)
     scored = scoring.score(
         predictor,
@@ -63,26 +88,58 @@ def evaluate(
         seed=seed,
         split=[part.lower() for part in split or ["unseen"]],
         ood=ood or [],
+        by=by,
+        needed_groups=gate.named_groups(requirements),
+        against=other,
+        keep_samples=bool(save_samples) or any(one.name == gate.SIMILARITY for one in requirements),
         training_data=training_data,
         columns=options.columns(image_column, label_column, lesion_column),
         track=console.track,
     )
     if save_samples:
         scored.write_samples(save_samples)
+    if errors:
+        mistakes.write_mistakes(errors, mistakes.find_mistakes(scored))
     found = figures.evaluate(scored)
     outcomes = gate.check(requirements, found)
-
-    print("\n".join(map(console.printable, [tables.headline(found), *found.notes])))
-    for table in tables.tables(found).values():
-        print(f"\n{table.title}\n{console.columns([table.header, *table.rows], '  ')}")
-    if outcomes:
-        rows = [("pass" if outcome.passed else "FAIL", outcome.requirement, outcome.found) for outcome in outcomes]
-        print(f"\nRelease gate\n{console.columns(rows, '  ')}")
+    # The files come first, so that a reader who closes the pipe does not cost them.
     if json_file:
         fields = found.model_dump(mode="json") | {"gate": [asdict(outcome) for outcome in outcomes]}
         write_text(json_file, json.dumps(fields, indent=1) + "\n")
     if report:
-        write_text(report, render_report(found, scored, outcomes))
+        write_text(report, render_report(found, scored, requirements, thumbnails))
+
+    print("\n".join(map(console.printable, [text.headline(found), *found.notes])))
+    for paragraph in text.summary(found):
+        print(f"\n{textwrap.fill(console.printable(paragraph), 100)}")
+    for name, table in text.tables(found).items():
+        _print_table(table)
+        if name == "misses" and found.against:
+            _print_table(text.misses_by_name(found.against))
+    if outcomes:
+        rows = [("pass" if outcome.passed else "FAIL", outcome.requirement, outcome.found) for outcome in outcomes]
+        print(f"\nRelease gate\n{console.columns(rows, '  ')}")
     if failed := [outcome.requirement for outcome in outcomes if not outcome.passed]:
         console.log.error("not met: %s", "; ".join(failed))
         raise typer.Exit(1)
+
+
+def _check_outputs(outputs: Sequence[tuple[Path | None, tuple[str, ...]]]) -> None:
+    """Refuse a file that cannot be written, or whose writing would lose something. Each comes with its suffixes."""
+    taken = set()
+    for file, suffixes in outputs:
+        if file is None:
+            continue
+        if file.is_dir() or (file.is_file() and file.stat().st_size and file.suffix.lower() not in suffixes):
+            raise UsageError(f"{file}: exists and is not a {suffixes[0]} file; choose another name")
+        if file.resolve() in taken and (file.is_file() or not file.exists()):
+            raise UsageError(f"{file}: named for two outputs; give each a file of its own")
+        taken.add(file.resolve())
+        check_writable(file)
+
+
+def _print_table(table: "Table") -> None:
+    if table.rows:
+        print(f"\n{console.printable(table.title)}\n{console.columns([table.header, *table.rows], '  ')}")
+    if table.footnote:
+        print(f"  {console.printable(table.footnote)}")

@@ -4,20 +4,21 @@ from collections import Counter
 from functools import partial
 
 import numpy as np
-from sklearn.metrics import confusion_matrix
 
 from edge_uq.arrays import Flags, Floats, Integers
 from edge_uq.calibration import metrics
-from edge_uq.calibration.evaluation.bootstrap import RESAMPLES, Bootstrap, Estimate
-from edge_uq.calibration.evaluation.scoring import ScoredSets, SetResults
+from edge_uq.calibration.evaluation import clinical
+from edge_uq.calibration.evaluation.bootstrap import RESAMPLES, Bootstrap, Estimate, Figures
+from edge_uq.calibration.evaluation.clinical import Answers, Clearance, GroupFigures
+from edge_uq.calibration.evaluation.comparison import Comparison, compare
+from edge_uq.calibration.evaluation.scoring import UNKNOWN_CLASSES, ScoredSets, SetResults
+from edge_uq.calibration.samples import running_means
 from edge_uq.data.splits import Split
 from edge_uq.decision import uncertainty
 from edge_uq.decision.thresholds import Bin
 from edge_uq.result import CalibrationStatus, Reason, Verdict
 from edge_uq.sampling.methods import Method
 from edge_uq.schema import FrozenModel
-
-Figures = dict[str, Estimate]
 
 REFERRED_SHARES = np.arange(10) / 10
 _LADDER = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048)
@@ -50,13 +51,18 @@ class Evaluation(FrozenModel):
     data: str
     split: str
     images: int
+    lesions: int
     overlap: dict[Split, int]
     unknown_classes: tuple[str, ...]
     """The data's classes that the model lacks."""
+    unknown_cleared: int
+    """How many images of those classes were cleared."""
     unreadable: int
     notes: tuple[str, ...]
     classes: tuple[str, ...]
     critical: tuple[str, ...]
+    promised_sensitivity: float | None
+    clearance: Clearance
     verdicts: dict[Verdict, int]
     reasons: dict[Reason, int]
     metrics: Figures
@@ -67,76 +73,94 @@ class Evaluation(FrozenModel):
     referral_by_entropy_limit: tuple[ReferralPoint, ...]
     by_method: dict[Method, MethodFigures]
     by_samples: dict[int, Figures]
+    """Empty unless the samples were kept."""
+    by_sensitivity: dict[str, Figures]
+    npv_by_prevalence: Figures
+    by_group: dict[str, dict[str, GroupFigures]]
+    """By column, then by group."""
+    against: Comparison | None
+
+    def outside_sets(self) -> list[str]:
+        """Return the names of the sets that should be unfamiliar."""
+        return [name.removeprefix("ood.") for name in self.metrics if name.startswith("ood.")]
 
 
 def evaluate(scored: ScoredSets, resamples: int = RESAMPLES) -> Evaluation:
-    predictor, labels, results = scored.predictor, scored.labels, scored.known.results
-    boot = Bootstrap([image.group for image in scored.known.images], resamples)
-    samples = scored.known.outputs.samples[scored.method][:].astype(np.float64)
-    mean, count = scored.summary(scored.known, scored.method).mean, samples.shape[1]
-    right = mean.argmax(axis=1) == labels
+    predictor, labels, images, results = scored.predictor, scored.labels, scored.known.images, scored.known.results
+    answers, classes = Answers.of(predictor, images, results), len(predictor.classes)
+    boot, mean = Bootstrap(answers.lesion, resamples), scored.summary(scored.known, scored.method).mean
+    predicted, right = mean.argmax(axis=1), answers.right
     confidence = np.array([result.confidence for result in results])
-    by_method = {method: _method_figures(scored, method, boot, resamples) for method in scored.known.outputs.samples}
-    figures = by_method[scored.method].metrics | _verdict_figures(scored, boot, confidence, mean.argmax(axis=1))
-    for name, answers in scored.outside.items():
-        figures |= _outside_figures(name, scored.known, answers, resamples)
+    methods = scored.known.samples or [scored.method]
+    by_method = {method: _method_figures(scored, method, boot, resamples) for method in methods}
+    figures = by_method[scored.method].metrics | clinical.overall_figures(answers, boot, resamples)
+    figures |= _verdict_figures(scored, answers, boot, confidence, predicted)
+    for name, outside in scored.outside.items():
+        figures |= _outside_figures(name, scored.known, outside, resamples)
     entropy = uncertainty.entropy(mean)
     if (similarity := scored.similarity) is not None:
         figures["similarity_spearman"] = boot.estimate(lambda i: metrics.spearman(entropy[i], similarity[i]))
-    ladder = [step for step in _LADDER if step < count and scored.method.is_sampled]
-    calibration = predictor.decision_rule.calibration
+    reliability = {
+        "raw": metrics.reliability(mean.max(axis=1), right),
+        "calibrated": metrics.reliability(confidence, right),
+    }
+    if answers.has_risk:
+        reliability["risk"] = metrics.reliability(answers.risk, answers.critical)
+    calibration, unknown = predictor.decision_rule.calibration, scored.outside.get(UNKNOWN_CLASSES)
     return Evaluation(
         model=predictor.name,
         backend=predictor.backend,
         method=scored.method,
-        samples=count,
-        adaptive=bool(scored.rule),
+        samples=scored.settings.samples,
+        adaptive=bool(scored.settings.rule),
         calibration=results[0].calibration,
         data=scored.data,
         split=scored.split,
         images=len(labels),
+        lesions=len(set(answers.lesion)),
         overlap=scored.overlap,
         unknown_classes=tuple(scored.unknown_classes),
+        unknown_cleared=int(Answers.of(predictor, unknown.images, unknown.results).cleared.sum()) if unknown else 0,
         unreadable=scored.unreadable,
         notes=tuple(scored.notes),
         classes=predictor.classes,
-        critical=calibration.policy.critical if calibration else (),
+        critical=answers.critical_classes,
+        promised_sensitivity=calibration.policy.sensitivity if calibration and calibration.policy.critical else None,
+        clearance=Clearance.of(answers),
         verdicts={verdict: sum(result.verdict is verdict for result in results) for verdict in Verdict},
         reasons=Counter(reason for result in results for reason in result.reasons),
         metrics=figures,
-        confusion=confusion_matrix(labels, mean.argmax(axis=1), labels=range(len(predictor.classes))).tolist(),
-        reliability={
-            "raw": metrics.reliability(mean.max(axis=1), right),
-            "calibrated": metrics.reliability(confidence, right),
-        },
-        referral_by_entropy_limit=referral_by_limit(boot, entropy, right, labels, len(predictor.classes)),
+        confusion=np.bincount(labels * classes + predicted, minlength=classes**2).reshape(classes, -1).tolist(),
+        reliability=reliability,
+        referral_by_entropy_limit=referral_by_limit(boot, entropy, right, labels, classes),
         by_method=by_method,
-        by_samples={step: raw_figures(boot, samples[:, :step].mean(axis=1), labels) for step in [*ladder, count]},
+        by_samples=_by_samples(scored, boot),
+        by_sensitivity=clinical.by_sensitivity(scored, answers, boot),
+        npv_by_prevalence=clinical.npv_by_prevalence(figures["sensitivity"], figures["specificity"]),
+        by_group={
+            column: clinical.by_group(answers, [grouping[image.example] for image in images], resamples)
+            for column, grouping in scored.groupings.items()
+        },
+        against=compare(scored, scored.rival, resamples) if scored.rival else None,
     )
 
 
-def _raw_values(probabilities: Floats, labels: Integers) -> dict[str, float]:
+def raw_figures(boot: Bootstrap, probabilities: Floats, labels: Integers) -> Figures:
     right = probabilities.argmax(axis=1) == labels
     return {
-        "balanced_accuracy": metrics.balanced_accuracy(right, labels),
-        "roc_auc": metrics.roc_auc(probabilities, labels),
-        "ece_raw": metrics.ece(probabilities.max(axis=1), right),
-        "nll": metrics.nll(probabilities, labels),
-        "brier": metrics.brier(probabilities, labels),
+        "accuracy": boot.share(right),
+        "balanced_accuracy": boot.weighted(partial(metrics.balanced_accuracy, right, labels)),
+        "roc_auc": boot.weighted(partial(metrics.roc_auc, probabilities, labels)),
+        "ece_raw": boot.weighted(partial(metrics.ece, probabilities.max(axis=1), right)),
+        "nll": boot.weighted(partial(metrics.nll, probabilities, labels)),
+        "brier": boot.weighted(partial(metrics.brier, probabilities, labels)),
     }
-
-
-def raw_figures(boot: Bootstrap, probabilities: Floats, labels: Integers) -> Figures:
-    bounds = boot.bounds(lambda i: list(_raw_values(probabilities[i], labels[i]).values()))
-    names = _raw_values(probabilities, labels)
-    figures = {name: _estimate(column, len(labels)) for name, column in zip(names, bounds.T, strict=True)}
-    return {"accuracy": boot.share(probabilities.argmax(axis=1) == labels)} | figures
 
 
 def referral_by_share(
     boot: Bootstrap, uncertainty: Floats, right: Flags, labels: Integers
 ) -> tuple[ReferralPoint, ...]:
-    bounds = boot.bounds(lambda i: metrics.referral_by_share(uncertainty[i], right[i], labels[i], REFERRED_SHARES))
+    bounds = boot.weighted_bounds(partial(metrics.referral_by_share, uncertainty, right, labels, REFERRED_SHARES))
     return tuple(_point(bounds[:, row], share, len(labels)) for row, share in enumerate(REFERRED_SHARES))
 
 
@@ -144,18 +168,23 @@ def referral_by_limit(
     boot: Bootstrap, entropy: Floats, right: Flags, labels: Integers, classes: int
 ) -> tuple[ReferralPoint, ...]:
     limits = np.log(classes) * np.arange(1, 11) / 10
-    bounds = boot.bounds(lambda i: metrics.referral_by_threshold(entropy[i], right[i], labels[i], limits))
+    bounds = boot.weighted_bounds(partial(metrics.referral_by_threshold, entropy, right, labels, limits))
     return tuple(_point(bounds[:, row], bounds[0, row, 2], len(labels), limit) for row, limit in enumerate(limits))
-
-
-def _estimate(bounds: Floats, n: int) -> Estimate:
-    return Estimate.of(bounds[0], bounds[1], bounds[2], n)
 
 
 def _point(bounds: Floats, referred: float, total: int, limit: float | None = None) -> ReferralPoint:
     kept = total - round(referred * total)
-    accuracy, balanced = _estimate(bounds[:, 0], kept), _estimate(bounds[:, 1], kept)
+    accuracy, balanced = Estimate.from_bounds(bounds[:, 0], kept), Estimate.from_bounds(bounds[:, 1], kept)
     return ReferralPoint(referred=referred, limit=limit, accuracy=accuracy, balanced_accuracy=balanced)
+
+
+def _by_samples(scored: ScoredSets, boot: Bootstrap) -> dict[int, Figures]:
+    if not scored.known.samples:
+        return {}
+    samples, count = scored.known.samples[scored.method], scored.settings.samples
+    steps = [*(step for step in _LADDER if step < count and scored.method.is_sampled), count]
+    means = enumerate(running_means(samples), 1)
+    return {step: raw_figures(boot, mean, scored.labels) for step, mean in means if step in steps}
 
 
 def _method_figures(scored: ScoredSets, method: Method, boot: Bootstrap, resamples: int) -> MethodFigures:
@@ -170,21 +199,20 @@ def _method_figures(scored: ScoredSets, method: Method, boot: Bootstrap, resampl
     return MethodFigures(metrics=figures, referral=referral)
 
 
-def _verdict_figures(scored: ScoredSets, boot: Bootstrap, confidence: Floats, predicted: Integers) -> Figures:
-    labels, results = scored.labels, scored.known.results
-    right = predicted == labels
-    accepted = np.array([result.verdict is Verdict.ACCEPT for result in results])
+def _verdict_figures(
+    scored: ScoredSets, answers: Answers, boot: Bootstrap, confidence: Floats, predicted: Integers
+) -> Figures:
+    labels, results, right, accepted = scored.labels, scored.known.results, answers.right, answers.accepted
     figures = {
-        "ece": boot.estimate(lambda i: metrics.ece(confidence[i], right[i])),
-        "accepted": boot.share(accepted),
-        "accepted_accuracy": boot.share(right, accepted),
+        "ece": boot.weighted(partial(metrics.ece, confidence, right)),
         "ood": boot.share(np.array([result.ood for result in results])),
-        "samples": boot.mean(np.array([result.samples for result in results], float), np.ones(len(results), bool)),
+        "samples": boot.mean(np.array([result.samples for result in results], float)),
     }
     raw = np.array([result.probabilities[result.label] for result in results])
     for number, name in enumerate(scored.predictor.classes):
         own, called = labels == number, predicted == number
         figures |= {
+            f"cleared.{name}": boot.share(answers.cleared, own),
             f"recall.{name}": boot.share(right, own),
             f"wrongly_accepted.{name}": boot.share(accepted & ~right, own),
             f"coverage.{name}": boot.share(np.array([name in result.prediction_set for result in results]), own),
@@ -213,13 +241,10 @@ def _aurocs(
 ) -> Figures:
     groups = [f"in/{image.group}" for image in known.images] + [f"out/{image.group}" for image in outside.images]
     boot, is_outside = Bootstrap(groups, resamples), np.arange(len(groups)) >= len(known.images)
-
-    def separation(scores: Floats, rows: Integers) -> float:
-        return metrics.auroc(scores[rows], is_outside[rows])
-
     return {
-        f"auroc.{name}.{score}": boot.estimate(
-            partial(separation, np.r_[ours[score], theirs[score]]), len(outside.images)
+        f"auroc.{name}.{score}": boot.weighted(
+            partial(metrics.auroc, np.r_[ours[score], theirs[score]], is_outside), is_outside
         )
         for score in ours
+        if score in theirs
     }

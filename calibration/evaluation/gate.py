@@ -2,24 +2,34 @@
 
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
+from edge_uq.calibration.evaluation.bootstrap import UNDEFINED, Estimate
+from edge_uq.calibration.evaluation.clinical import MAIN_FIGURES, MIN_LESIONS, PREVALENCES, critical_classes
+from edge_uq.calibration.evaluation.comparison import critical_in_either
 from edge_uq.calibration.evaluation.figures import Evaluation
+from edge_uq.calibration.evaluation.groups import column_key
 from edge_uq.calibration.evaluation.scoring import UNKNOWN_CLASSES
+from edge_uq.calibration.evaluation.selection import UNSEEN
 from edge_uq.data.datasets import class_key
 from edge_uq.decision.ood_scores import OOD_SCORES
 from edge_uq.errors import UsageError
+from edge_uq.predictor import Predictor
 from edge_uq.progress import format_names
 
+SIMILARITY = "similarity_spearman"
+CLINICAL = ("sensitivity", "lesion_sensitivity", "specificity", "npv", "risk_auc", "risk_ece")
 OVERALL = (
     *("accepted", "accepted_accuracy", "ood", "balanced_accuracy", "accuracy", "roc_auc"),
-    *("ece", "ece_raw", "nll", "brier", "samples", "similarity_spearman"),
+    *("ece", "ece_raw", "nll", "brier", "samples", SIMILARITY),
 )
-PER_CLASS = ("recall", "wrongly_accepted", "coverage", "precision", "confidence", "confidence_raw")
+PER_CLASS = ("cleared", "recall", "wrongly_accepted", "coverage", "precision", "confidence", "confidence_raw")
+EVERY_GROUP = "*"
 
 _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
 _FORM = re.compile(r"\s*(.+?)(?::(low|high))?\s*(<=|>=|<|>)\s*(-?\d*\.?\d+(?:e-?\d+)?)\s*", re.IGNORECASE)
+_CONDITION = re.compile(r"(.+?)\[([^=\[]+)=(.+)\]")
 
 
 @dataclass(frozen=True)
@@ -30,6 +40,12 @@ class Requirement:
     """`value`, or the `low` or `high` end of its interval."""
     comparison: str
     limit: float
+    group: tuple[str, str] | None = None
+    """The column of `--by` and the group, where the figure is a group's."""
+
+    def rule(self, name: str) -> str:
+        """Return the requirement as one would type it, with this in the place of the figure's name."""
+        return f"{name}{'' if self.side == 'value' else ':' + self.side}{self.comparison}{self.limit:g}"
 
 
 @dataclass(frozen=True)
@@ -39,21 +55,59 @@ class Outcome:
     found: str
 
 
-def parse_requirement(text: str, classes: Sequence[str], outside: Sequence[str]) -> Requirement:
+def parse_requirement(
+    text: str,
+    predictor: Predictor,
+    outside: Sequence[str] = (),
+    by: Sequence[str] = (),
+    against: Predictor | None = None,
+) -> Requirement:
     """Return the requirement, checked against the names that there will be: a slip then costs no long run."""
     match = _FORM.fullmatch(text)
     if not match:
         raise UsageError(f"--require {text!r}: write it like 'ece<=0.05' or 'recall.mel>=0.8', in quotes")
-    names = [*OVERALL, *(f"{figure}.{name}" for figure in PER_CLASS for name in classes)]
-    names += [f"{figure}.{name}" for figure in ("ood", "accepted") for name in outside]
-    names += [f"auroc.{name}.{score}" for name in outside for score in OOD_SCORES]
-    name = {class_key(name): name for name in names}.get(class_key(match[1]))
-    if name is None:
-        raise UsageError(
-            f"--require {text!r}: no such figure; choose from {', '.join(OVERALL)}; {', '.join(PER_CLASS)} with "
-            f".CLASS ({', '.join(classes)}); ood.SET, accepted.SET and auroc.SET.SCORE ({', '.join(outside)})"
+    wanted, group, classes = match[1], None, predictor.classes
+    main, condition = _main_names(critical_classes(predictor)), _CONDITION.fullmatch(wanted)
+    overall = [*CLINICAL, *OVERALL, *(f"{figure}.{name}" for figure in PER_CLASS for name in classes)]
+    overall += [name for one in outside for name in outside_figures(one)]
+    if condition and not _find(wanted, overall):
+        wanted, key, value = condition[1], column_key(condition[2]), condition[3].strip()
+        if column := next((column for column in by if column_key(column) == key), None):
+            names, group, choices = main, (column, value), f"for a group, choose from {', '.join(main)}"
+        elif key == "prevalence":
+            names = [f"npv[prevalence={share:g}]" for share in PREVALENCES]
+            wanted, choices = f"{wanted}[{key}={_plain_number(value)}]", f"choose from {', '.join(names)}"
+        elif key == "sensitivity":
+            rates, shares = _stored_sensitivities(predictor), [name for name in main if name != "risk_auc"]
+            names = [f"{name}[sensitivity={rate}]" for name in shares for rate in rates]
+            wanted = f"{wanted}[{key}={_plain_number(value)}]"
+            choices = f"choose from {', '.join(shares)}, at a sensitivity that is stored ({', '.join(rates) or 'none'})"
+        else:
+            raise UsageError(f"--require {text!r}: a figure of a group needs --by {condition[2].strip()}")
+    elif class_key(wanted).startswith("difference."):
+        if against is None:
+            raise UsageError(f"--require {text!r}: a difference needs --against BUNDLE")
+        names = [f"difference.{name}" for name in _main_names(critical_in_either(predictor, against))]
+        choices = f"choose from {', '.join(names)}"
+    else:
+        names = overall
+        choices = (
+            f"choose from {', '.join(CLINICAL + OVERALL)}; {', '.join(PER_CLASS)} with .CLASS ({', '.join(classes)}); "
+            f"ood.SET, accepted.SET and auroc.SET.SCORE ({', '.join(outside)})"
         )
-    return Requirement(text.strip(), name, (match[2] or "value").lower(), match[3], float(match[4]))
+    if (name := _find(wanted, names)) is None:
+        raise UsageError(f"--require {text!r}: no such figure; {choices}")
+    return Requirement(text.strip(), name, (match[2] or "value").lower(), match[3], float(match[4]), group)
+
+
+def outside_figures(name: str) -> list[str]:
+    """Return the names of the figures of one set that should be unfamiliar."""
+    return [f"ood.{name}", f"accepted.{name}", *(f"auroc.{name}.{score}" for score in OOD_SCORES)]
+
+
+def named_groups(requirements: Iterable[Requirement]) -> list[tuple[str, str]]:
+    """Return the column and the group of each requirement on a single group."""
+    return [one.group for one in requirements if one.group and one.group[1] != EVERY_GROUP]
 
 
 def check(requirements: Sequence[Requirement], evaluation: Evaluation) -> list[Outcome]:
@@ -61,15 +115,20 @@ def check(requirements: Sequence[Requirement], evaluation: Evaluation) -> list[O
 
     The gate also fails when its figures leave out some of the data, or rest on images that the model has met.
     """
+    figures = evaluation.metrics | {f"npv[prevalence={p}]": npv for p, npv in evaluation.npv_by_prevalence.items()}
+    for rate, own in evaluation.by_sensitivity.items():
+        figures |= {f"{name}[sensitivity={rate}]": estimate for name, estimate in own.items()}
+    if evaluation.against:
+        figures |= {f"difference.{name}": estimate for name, estimate in evaluation.against.difference.items()}
     outcomes = []
-    for requirement in requirements:
-        estimate = evaluation.metrics.get(requirement.name)
-        value = getattr(estimate, requirement.side, None)
-        passed = value is not None and _COMPARISONS[requirement.comparison](value, requirement.limit)
-        outcomes.append(Outcome(requirement.text, passed, str(estimate or "undefined")))
-    if requirements and evaluation.overlap and evaluation.split == "unseen":
+    for one in requirements:
+        if one.group:
+            outcomes += _judge_groups(one, *one.group, evaluation)
+        else:
+            outcomes.append(_judge(one, one.text, figures.get(one.name, UNDEFINED)))
+    if requirements and evaluation.overlap and evaluation.split == UNSEEN:
         outcomes.append(Outcome("images that the model has not met", False, "none; --split all judges these anyway"))
-    names_unknown = any(one.name.split(".")[1:2] == [UNKNOWN_CLASSES] for one in requirements)
+    names_unknown = any(one.name in outside_figures(UNKNOWN_CLASSES) for one in requirements)
     if requirements and evaluation.unknown_classes and not names_unknown:
         found = (
             f"{format_names(evaluation.unknown_classes, 20)} left out; rename each to a class of the model's, or if it "
@@ -80,3 +139,45 @@ def check(requirements: Sequence[Requirement], evaluation: Evaluation) -> list[O
         found = f"{evaluation.unreadable} cannot be read and are left out; mend or remove them"
         outcomes.append(Outcome("every image is in the figures", False, found))
     return outcomes
+
+
+def _judge(requirement: Requirement, text: str, estimate: Estimate) -> Outcome:
+    value = getattr(estimate, requirement.side)
+    passed = value is not None and _COMPARISONS[requirement.comparison](value, requirement.limit)
+    return Outcome(text, passed, str(estimate))
+
+
+def _judge_groups(requirement: Requirement, column: str, wanted: str, evaluation: Evaluation) -> list[Outcome]:
+    """Return an outcome for each group that is meant. Where one is too small, only its interval's safe end can pass."""
+    safe_side, outcomes = "low" if requirement.comparison.startswith(">") else "high", []
+    for name, group in evaluation.by_group[column].items():
+        if wanted == EVERY_GROUP or column_key(wanted) == column_key(name):
+            text = requirement.rule(f"{requirement.name}[{column}={name}]")
+            estimate = group.metrics[requirement.name]
+            outcome = _judge(requirement, text if wanted == EVERY_GROUP else requirement.text, estimate)
+            if outcome.passed and requirement.name in group.too_small and requirement.side != safe_side:
+                found = f"{estimate}, but on only {estimate.lesions} lesions; it takes {MIN_LESIONS}"
+                outcome = Outcome(outcome.requirement, False, found)
+            outcomes.append(outcome)
+    return outcomes or [Outcome(requirement.text, False, "none of the scored images is in this group")]
+
+
+def _main_names(critical: Collection[str]) -> list[str]:
+    return [*MAIN_FIGURES, *(f"cleared.{name}" for name in critical)]
+
+
+def _find(wanted: str, names: Iterable[str]) -> str | None:
+    return {class_key(name): name for name in names}.get(class_key(wanted))
+
+
+def _plain_number(text: str) -> str:
+    """Return a number as the figures' names spell it, so that 0.90 is 0.9. Other text is kept."""
+    return f"{float(text):g}" if re.fullmatch(r"\d*\.?\d+", text) else text
+
+
+def _stored_sensitivities(predictor: Predictor) -> list[str]:
+    calibration = predictor.decision_rule.calibration
+    if calibration is None or calibration.policy.sensitivity is None:
+        return []
+    others = {point.sensitivity for own in calibration.by_method.values() for point in own[0].alternatives}
+    return [f"{rate:g}" for rate in sorted({calibration.policy.sensitivity, *others})]

@@ -4,6 +4,7 @@ import base64
 import io
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import resources
 
 import jinja2
@@ -11,58 +12,118 @@ import matplotlib
 from matplotlib.figure import Figure
 from PIL import Image
 
-from edge_uq.calibration.evaluation import charts, tables
+from edge_uq.calibration.evaluation import charts, gate, text
+from edge_uq.calibration.evaluation.clinical import Answers
 from edge_uq.calibration.evaluation.figures import Evaluation
-from edge_uq.calibration.evaluation.gate import Outcome
-from edge_uq.calibration.evaluation.scoring import ScoredSets
+from edge_uq.calibration.evaluation.mistakes import Kind, find_mistakes
+from edge_uq.calibration.evaluation.scoring import UNKNOWN_CLASSES, ScoredSets
+from edge_uq.data.datasets import Example
 from edge_uq.imaging.input_spec import Fit, InputSpec
 from edge_uq.imaging.loading import load_input_image
+from edge_uq.result import Result
 
-_SHOWN_IMAGES = 6
+_SHOWN_EXTREMES, _SHOWN_MISSES = 6, 24
 _THUMBNAIL = InputSpec(height=160, width=160, fit=Fit.PAD)
 
 
-def render_report(evaluation: Evaluation, scored: ScoredSets, gate: Sequence[Outcome] = ()) -> str:
-    """The page holds thumbnails of twelve scored images, so it is as private as they are."""
+def render_report(
+    evaluation: Evaluation, scored: ScoredSets, requirements: Sequence[gate.Requirement] = (), thumbnails: bool = False
+) -> str:
+    """Return the page. Without `thumbnails` it holds no picture, and no name of a file or folder of the data."""
+    titles = {name: name for name in scored.outside}
+    if not thumbnails:
+        titles |= {name: f"set-{n}" for n, name in enumerate(scored.outside, 1) if name != UNKNOWN_CLASSES}
+        evaluation, requirements = _without_names(evaluation, requirements, titles)
+    answers = Answers.of(scored.predictor, scored.known.images, scored.known.results)
     with matplotlib.rc_context(charts.STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        drawn = {
-            "reliability": _chart(charts.reliability(evaluation)),
-            "referral": _chart(charts.referral(evaluation)),
-            "right_and_wrong": _chart(charts.right_and_wrong(scored)),
-            "unfamiliarity": _chart(charts.unfamiliarity(scored)),
-            "confusion": _chart(charts.confusion(evaluation)),
-            "against_samples": _chart(charts.against_samples(evaluation)),
+        figures = {
+            "roc": charts.roc(evaluation, answers),
+            "risk": charts.risk_reliability(evaluation),
+            "npv": charts.npv(evaluation),
+            "reliability": charts.reliability(evaluation),
+            "referral": charts.referral(evaluation),
+            "right_and_wrong": charts.right_and_wrong(scored, answers),
+            "unfamiliarity": charts.unfamiliarity(scored, {titles[n]: one for n, one in scored.outside.items()}),
+            "confusion": charts.confusion(evaluation),
+            "against_samples": charts.against_samples(evaluation),
         }
-    answers = sorted(zip(scored.known.images, scored.known.results, strict=True), key=lambda pair: pair[1].entropy)
-    extremes = {"Most uncertain": answers[::-1][:_SHOWN_IMAGES], "Least uncertain": answers[:_SHOWN_IMAGES]}
-    galleries = {
-        title: [(image.example, result, _thumbnail(image.example.path.read_bytes())) for image, result in chosen]
-        for title, chosen in extremes.items()
-    }
+        drawn = {name: [_embedded(figure) for figure in own] for name, own in figures.items()}
+    tables = text.tables(evaluation)
+    if thumbnails and evaluation.against:
+        tables["named misses"] = text.misses_by_name(evaluation.against)
     source = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
     template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(source)
     page = template.render(
         evaluation=evaluation,
-        headline=tables.headline(evaluation),
-        tables=tables.tables(evaluation),
-        gate=gate,
+        headline=text.headline(evaluation),
+        summary=text.summary(evaluation),
+        tables=tables,
+        percent=text.percent,
+        gate=gate.check(requirements, evaluation),
         charts=drawn,
-        galleries=galleries,
+        galleries=_galleries(evaluation, scored) if thumbnails else {},
     )
     # A file name need not be valid Unicode.
     return page.encode(errors="replace").decode()
 
 
-def _chart(figure: Figure) -> dict[str, object]:
-    file = io.BytesIO()
-    figure.savefig(file, format="png", dpi=160, metadata={"Software": None})
-    return {"source": _data_url("png", file), "width": round(figure.get_figwidth() * 96)}
+def _without_names(
+    evaluation: Evaluation, requirements: Sequence[gate.Requirement], titles: dict[str, str]
+) -> tuple[Evaluation, list[gate.Requirement]]:
+    """Return both without the names of folders, since any folder may be named after a patient.
+
+    Those are the data's own, the unfamiliar sets', which get their `titles`, and those of classes that the model lacks.
+    """
+    renamed = {
+        old: new
+        for name, title in titles.items()
+        for old, new in zip(gate.outside_figures(name), gate.outside_figures(title), strict=True)
+        if old != new
+    }
+    changes = {
+        "data": "labelled images",
+        "unknown_classes": tuple(f"class {number + 1}" for number in range(len(evaluation.unknown_classes))),
+        "metrics": {renamed.get(name, name): estimate for name, estimate in evaluation.metrics.items()},
+    }
+    return evaluation.model_copy(update=changes), [
+        replace(one, name=renamed[one.name], text=one.rule(renamed[one.name])) if one.name in renamed else one
+        for one in requirements
+    ]
 
 
-def _thumbnail(image: bytes) -> str:
+def _galleries(evaluation: Evaluation, scored: ScoredSets) -> dict[str, list[tuple[Example, Result, str]]]:
+    """Return each gallery's images, with this bundle's results and their thumbnails, by its title."""
+    misses = {
+        "Critical images that were cleared": [m.image for m in find_mistakes(scored) if m.kind is Kind.CRITICAL_CLEARED]
+    }
+    results = scored.labelled()
+    if evaluation.against:
+        names = {miss.name for miss in evaluation.against.only_other_clears}
+        misses["Critical images that only the other bundle clears"] = [i for i in results if i.example.name in names]
+    shown = {
+        title + f" ({_SHOWN_MISSES} of {len(images)})" * (len(images) > _SHOWN_MISSES): images[:_SHOWN_MISSES]
+        for title, images in misses.items()
+        if images
+    }
+    ranked = sorted(scored.known.images, key=lambda image: results[image].entropy)
+    shown["Most uncertain images"] = ranked[::-1][:_SHOWN_EXTREMES]
+    shown["Least uncertain images"] = ranked[:_SHOWN_EXTREMES]
+    return {
+        title: [(image.example, results[image], _thumbnail(image.example)) for image in images]
+        for title, images in shown.items()
+    }
+
+
+def _embedded(figure: Figure) -> dict[str, object]:
     file = io.BytesIO()
-    Image.fromarray(load_input_image(image, _THUMBNAIL).pixels).save(file, "JPEG", quality=85)
+    figure.savefig(file, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return {"source": _data_url("svg+xml", file), "width": round(figure.get_figwidth() * 96)}
+
+
+def _thumbnail(example: Example) -> str:
+    file = io.BytesIO()
+    Image.fromarray(load_input_image(example.path, _THUMBNAIL).pixels).save(file, "JPEG", quality=85)
     return _data_url("jpeg", file)
 
 

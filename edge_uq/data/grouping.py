@@ -2,7 +2,9 @@
 
 import logging
 from collections.abc import Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass
+from itertools import chain
 
 from edge_uq.data.datasets import Example
 from edge_uq.data.fingerprints import FingerprintIndex, fingerprint
@@ -14,6 +16,7 @@ log = logging.getLogger(__name__)
 # Among HAM10000 images, resaved copies lay within 23 bits of each other and different lesions at least 38 apart.
 # Copies chain into groups, so their limit is a tight one.
 _COPY_BITS = 24
+_CHUNK = 8
 
 
 @dataclass(frozen=True)
@@ -24,15 +27,19 @@ class GroupedImage:
     """Shared by the images of one lesion and by copies of one picture: the first name among them."""
 
 
-def group_images(examples: Sequence[Example], track: ProgressCallback = silent) -> list[GroupedImage]:
-    """Fingerprint and group the images, leaving out and naming those that cannot be read."""
+def group_images(
+    examples: Sequence[Example], track: ProgressCallback = silent, pool: Executor | None = None
+) -> list[GroupedImage]:
+    """Fingerprint and group the images, leaving out and naming those that cannot be read. A `pool` shares the work."""
     readable, prints = [], []
-    for example in track(examples, "Reading images"):
-        try:
-            prints.append(fingerprint(example.path))
+    chunks = [examples[start : start + _CHUNK] for start in range(0, len(examples), _CHUNK)]
+    finished = chain.from_iterable(pool.map(_fingerprints, chunks) if pool else map(_fingerprints, chunks))
+    for example, found in zip(track(examples, "Reading images"), finished, strict=True):
+        if isinstance(found, bytes):
+            prints.append(found)
             readable.append(example)
-        except ImageError as error:
-            log.warning("left out: %s", error)
+        else:
+            log.warning("left out: %s", found)
     if not readable:
         raise DataError(f"none of the {len(examples)} images can be read")
 
@@ -57,3 +64,14 @@ def group_images(examples: Sequence[Example], track: ProgressCallback = silent) 
     if conflicts:
         log.warning("%d pictures appear under two labels: %s", len(conflicts), format_names(conflicts))
     return [GroupedImage(example, prints[i], readable[find(i)].name) for i, example in enumerate(readable)]
+
+
+def _fingerprints(examples: Sequence[Example]) -> list[bytes | str]:
+    """Return each image's fingerprint, or the reason why it cannot be read."""
+    found: list[bytes | str] = []
+    for example in examples:
+        try:
+            found.append(fingerprint(example.path))
+        except ImageError as error:
+            found.append(str(error))
+    return found

@@ -4,6 +4,7 @@ from scipy import stats
 from sklearn import metrics as sk
 
 from edge_uq.calibration import metrics
+from edge_uq.calibration.evaluation import bootstrap
 from edge_uq.calibration.evaluation.bootstrap import Bootstrap
 
 RNG = np.random.default_rng(0)
@@ -80,3 +81,49 @@ def test_twelve_of_twelve_is_not_certainty_and_none_of_none_is_undefined():
     boot, everyone = Bootstrap(range(12)), np.ones(12, bool)
     assert boot.share(everyone).low == pytest.approx(12 / (12 + 1.96**2), abs=1e-3)
     assert (boot.share(everyone, ~everyone).value, boot.share(everyone, ~everyone).n) == (None, 0)
+
+
+def test_a_share_is_no_surer_than_wilsons_interval_on_its_lesions():
+    found = Bootstrap(np.repeat(range(12), 4)).share(np.repeat(np.arange(12) > 0, 4))
+    assert (found.n, found.lesions) == (48, 12)
+    assert found.low == pytest.approx(stats.binomtest(11, 12).proportion_ci(method="wilson").low)
+
+
+TIED, LIMITS = PROBABILITIES[:, 0].round(1), np.array([0, 0.2, 0.35, 1])
+RARE = np.where(np.arange(300) == 7, 2, LABELS % 2)
+"""Labels whose third class is missing from a third of the resamples."""
+
+
+@pytest.mark.parametrize(
+    ("measure", "arrays", "settings"),
+    [
+        (metrics.mean, (TIED,), ()),
+        (metrics.ece, (PROBABILITIES.max(axis=1), RIGHT), ()),
+        (metrics.balanced_accuracy, (RIGHT, RARE), ()),
+        (metrics.nll, (PROBABILITIES, LABELS), ()),
+        (metrics.brier, (PROBABILITIES, LABELS), ()),
+        (metrics.auroc, (TIED, RIGHT), ()),
+        (metrics.roc_auc, (PROBABILITIES, RARE), ()),
+        (metrics.referral_by_share, (TIED, RIGHT, RARE), (LIMITS,)),
+        (metrics.referral_by_threshold, (TIED, RIGHT, RARE), (LIMITS,)),
+    ],
+)
+@pytest.mark.parametrize("max_weights", [2**23, 300 * 7], ids=["at once", "in blocks"])
+def test_weights_give_what_repeating_the_rows_gives(measure, arrays, settings, max_weights, monkeypatch):
+    monkeypatch.setattr(bootstrap, "_MAX_WEIGHTS", max_weights)
+    boot = Bootstrap(np.arange(300) % 170, resamples=30)
+    np.testing.assert_allclose(
+        boot.weighted_bounds(lambda weights: measure(*arrays, *settings, weights)),
+        boot.bounds(lambda rows: measure(*(array[rows] for array in arrays), *settings)),
+    )
+
+
+def test_the_roc_curve_agrees_with_scikit_learns():
+    false, true, _ = sk.roc_curve(RIGHT, TIED, drop_intermediate=False)
+    np.testing.assert_allclose(metrics.roc_curve(TIED, RIGHT), np.c_[false, true])
+
+
+def test_npv_at_a_prevalence_by_hand():
+    # Of 1,000 cases, 100 are positive and 10 of those are cleared; 450 of the 900 others are cleared.
+    assert metrics.npv_at(0.1, sensitivity=0.9, specificity=0.5) == pytest.approx(450 / 460)
+    assert np.isnan(metrics.npv_at(0.1, sensitivity=1, specificity=0))

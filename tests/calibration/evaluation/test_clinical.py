@@ -1,0 +1,106 @@
+import copy
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from drawn import write_set
+from scipy import stats
+
+from edge_uq.calibration.evaluation import clinical, gate, text
+from edge_uq.calibration.evaluation.bootstrap import Bootstrap
+from edge_uq.calibration.evaluation.figures import evaluate
+from edge_uq.calibration.evaluation.report import render_report
+from edge_uq.calibration.evaluation.scoring import score
+from edge_uq.decision.thresholds import OperatingPoint, Policy
+
+# Class, lesion, label, whether it was accepted, and risk.
+ROWS = [
+    ("mel", "a", "mel", True, 0.95),
+    ("mel", "a", "nv", True, 0.15),
+    ("mel", "b", "nv", False, 0.45),
+    ("bcc", "c", "mel", True, 0.85),
+    ("nv", "d", "nv", True, 0.05),
+    ("nv", "e", "bkl", True, 0.15),
+    ("nv", "f", "mel", True, 0.75),
+    ("nv", "g", "nv", False, 0.25),
+    ("nv", "h", "nv", True, 0.05),
+]
+
+
+def figures_of(rows):
+    truth, lesion, label, accepted, risk = map(np.array, zip(*rows, strict=True))
+    critical = ("mel", "bcc")
+    answers = clinical.Answers(critical, truth, lesion, truth == label, accepted, np.isin(label, critical), risk)
+    return clinical.overall_figures(answers, Bootstrap(lesion, 50), 50)
+
+
+def test_the_figures_by_hand():
+    assert {name: estimate.value for name, estimate in figures_of(ROWS).items()} == pytest.approx(
+        {
+            "sensitivity": 3 / 4,
+            "lesion_sensitivity": 2 / 3,
+            "specificity": 3 / 5,
+            "npv": 3 / 4,
+            "cleared.mel": 1 / 3,
+            "cleared.bcc": 0,
+            "risk_auc": (5 + 2.5 + 4 + 5) / 20,
+            "risk_ece": (0.1 + 0.7 + 0.25 + 0.55 + 0.75 + 0.15 + 0.05) / 9,
+            "accepted": 7 / 9,
+            "accepted_accuracy": 3 / 7,
+            "accuracy": 4 / 9,
+        }
+    )
+
+
+def test_a_perfect_ranking_of_a_few_lesions_is_not_certainty():
+    found = figures_of([row for row in ROWS if row[4] != 0.15 and row[1] != "f"])["risk_auc"]
+    assert (found.value, found.low) == pytest.approx((1, stats.binomtest(3, 3).proportion_ci(method="wilson").low))
+
+
+def test_without_critical_images_there_is_no_sensitivity():
+    found = figures_of(ROWS[4:])
+    assert [found[name].value for name in ("sensitivity", "lesion_sensitivity", "risk_auc")] == [None] * 3
+    assert clinical.npv_by_prevalence(found["sensitivity"], found["specificity"]) == {}
+
+
+def test_only_all_is_shown_as_100_percent():
+    assert [text.percent(share) for share in (0, 0.0001, 0.25, 0.9999, 1)] == ["0%", "0.1%", "25.0%", "99.9%", "100%"]
+
+
+@pytest.fixture(scope="module")
+def images(tmp_path_factory):
+    return write_set(tmp_path_factory.mktemp("new"), {"bkl": 10, "mel": 5, "nv": 20}, 6000)
+
+
+def with_calibration(predictor, calibration):
+    changed = copy.copy(predictor)
+    changed.decision_rule = replace(predictor.decision_rule, calibration=calibration)
+    return changed
+
+
+def test_another_sensitivity_gives_what_a_bundle_with_its_thresholds_does(predictor, images):
+    calibration, benign = predictor.decision_rule.calibration, [*images.glob("bkl/*"), *images.glob("nv/*")]
+
+    def with_fit(**changes):
+        fit = calibration.adaptive["both"].model_copy(update=changes)
+        return with_calibration(predictor, calibration.model_copy(update={"adaptive": {"both": fit}}))
+
+    risk = float(np.median([result.risk for result in predictor.predict_many(benign)]))
+    stricter = with_fit(risk_threshold=risk, accept_threshold=0.5)
+    expected = np.mean([result.verdict == "accept" for result in stricter.predict_many(benign)])
+    point = OperatingPoint(sensitivity=0.97, risk_threshold=risk, accept_threshold=0.5)
+    found = evaluate(score(with_fit(alternatives=(point,)), images), resamples=20)
+    assert list(found.by_sensitivity) == ["0.88", "0.97"]
+    assert 0 < found.by_sensitivity["0.97"]["specificity"].value == expected < found.metrics["specificity"].value
+    assert found.by_sensitivity["0.88"]["specificity"] == found.metrics["specificity"]
+
+
+@pytest.mark.parametrize("lacks", ["no calibration", "None of its classes is critical"])
+def test_a_model_that_screens_for_nothing_has_no_clinical_figures(predictor, images, lacks):
+    harmless = predictor.decision_rule.calibration.model_copy(update={"policy": Policy(critical=(), max_error=0.05)})
+    changed = with_calibration(predictor, None if lacks == "no calibration" else harmless)
+    found = evaluate(scored := score(changed, images, method="single"), resamples=20)
+    assert [found.metrics[name].value for name in gate.CLINICAL] == [None] * 6
+    assert not gate.check([gate.parse_requirement("npv>=0", changed)], found)[0].passed
+    page = render_report(found, scored)
+    assert (lacks in page, "ROC curve" in page) == (True, False)
