@@ -57,10 +57,14 @@ class Estimate(FrozenModel):
         margin = wilson(0, self.lesions)[1]
         return self.widened(max(self.value - margin, lowest), min(self.value + margin, 1))
 
-    def __str__(self) -> str:
+    def text(self, decimals: int = 3) -> str:
         if self.value is None:
             return "undefined"
-        return f"{self.value:.3f}" + ("" if self.low is None else f" [{self.low:.3f}, {self.high:.3f}]")
+        interval = "" if self.low is None else f" [{self.low:.{decimals}f}, {self.high:.{decimals}f}]"
+        return f"{self.value:.{decimals}f}{interval}"
+
+    def __str__(self) -> str:
+        return self.text()
 
 
 Figures = dict[str, Estimate]

@@ -76,12 +76,11 @@ class Answers:
     def shares(self) -> dict[str, tuple[Flags, Flags]]:
         """Return the main figures that are shares: for each, the images that count for it and those it is among."""
         critical, cleared, everyone = self.critical, self.cleared, np.ones(len(self.truth), bool)
-        # Where no class is critical, an NPV of 1 would be true and would mean nothing.
-        screened = everyone & bool(self.critical_classes)
         return {
             "sensitivity": (~cleared, critical),
-            "specificity": (cleared, ~critical & screened),
-            "npv": (~critical, cleared & screened),
+            "specificity": (cleared, ~critical & bool(self.critical_classes)),
+            # Where no image is critical, an NPV of 1 would be true and would mean nothing.
+            "npv": (~critical, cleared & critical.any()),
             "accepted": (self.accepted, everyone),
             "accepted_accuracy": (self.right, self.accepted),
             "accuracy": (self.right, everyone),

@@ -65,7 +65,7 @@ def write_mistakes(path: Path, mistakes: list[Mistake]) -> None:
     lines = [_HEADER]
     for mistake in mistakes:
         example, result = mistake.image.example, mistake.result
-        numbers = [number and round(number, 4) for number in (result.confidence, result.risk)]
+        numbers = (result.confidence, result.risk)
         lines.append(
             csv_line([str(example.path), mistake.kind, example.label, result.label, *numbers, mistake.image.group])
         )

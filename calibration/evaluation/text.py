@@ -39,9 +39,10 @@ MEANINGS = {
 class FigureCell:
     estimate: Estimate
     too_small: bool = False
+    decimals: int = 3
 
     def __str__(self) -> str:
-        return f"{self.estimate}{' *' * self.too_small}"
+        return self.estimate.text(self.decimals) + " *" * self.too_small
 
 
 Cell = str | FigureCell
@@ -132,7 +133,7 @@ def _spared(evaluation: Evaluation) -> str:
         f"Of {_count(specificity.n, 'other image')}, it cleared {evaluation.clearance.other_cleared:,}. "
         f"That is a specificity of {_with_interval(specificity)}."
     )
-    if npv.n and specificity.n < evaluation.images:
+    if npv.n:
         text += (
             f" Of all the images that it cleared, {_with_interval(npv)} were not critical. This negative predictive "
             f"value (NPV) holds where {percent(1 - specificity.n / evaluation.images)} of images are critical, as here."
@@ -212,13 +213,14 @@ def _clinical_tables(evaluation: Evaluation) -> dict[str, Table]:
                 [rate + " (this bundle)" * (rate == deployed), *_cells(own, names)]
                 for rate, own in evaluation.by_sensitivity.items()
             ],
-            "Where the calibration has too few lesions to promise a sensitivity, nothing is cleared.",
+            "Classes with too few calibration lesions for a sensitivity get it only together, not each on its own. "
+            "Where they are too few even together, nothing is cleared.",
         )
     if evaluation.npv_by_prevalence:
         made["prevalence"] = Table(
             "NPV at other prevalences",
             ["share critical", "npv"],
-            [[f"{float(share):.0%}", FigureCell(npv)] for share, npv in evaluation.npv_by_prevalence.items()],
+            [[f"{float(share):.0%}", FigureCell(npv, decimals=4)] for share, npv in evaluation.npv_by_prevalence.items()],
         )
     return made
 
@@ -230,15 +232,15 @@ def _group_table(column: str, groups: dict[str, GroupFigures], critical: Sequenc
     rows: list[list[Cell]] = [
         [
             name + " (too small)" * bool(judged_by.intersection(group.too_small)),
+            *(FigureCell(group.metrics[figure], figure in group.too_small) for figure in names),
             f"{group.images:,}",
             f"{group.metrics['sensitivity'].n:,}" if critical else f"{group.lesions:,}",
-            *(FigureCell(group.metrics[figure], figure in group.too_small) for figure in names),
         ]
         for name, group in groups.items()
     ]
     marked = any(set(names).intersection(group.too_small) for group in groups.values())
     footnote = f"* This rests on fewer than {MIN_LESIONS} lesions, which is too few to judge by." * marked
-    return Table(f"By {column}", [column, "images", "critical" if critical else "lesions", *names], rows, footnote)
+    return Table(f"By {column}", [column, *names, "images", "critical" if critical else "lesions"], rows, footnote)
 
 
 def _comparison_tables(model: str, against: Comparison) -> dict[str, Table]:
@@ -251,7 +253,7 @@ def _comparison_tables(model: str, against: Comparison) -> dict[str, Table]:
         "against": Table(
             f"{model} against {against.model}, on {_count(against.images, 'image')} "
             f"of {_count(against.lesions, 'lesion')}",
-            ["figure", "this bundle", "the other", "difference", "this bundle is"],
+            ["figure", "this bundle", "the other", "difference", "judged"],
             rows,
             " ".join(against.notes),
         )
@@ -283,7 +285,7 @@ def _judged(name: str, change: Estimate) -> str:
     if change.low is None or change.high is None:
         return "-"
     if change.low <= 0 <= change.high:
-        return "not shown to differ"
+        return "inconclusive"
     return "better" if (change.high < 0) == name.startswith("cleared.") else "worse"
 
 

@@ -57,9 +57,9 @@ def test_a_perfect_ranking_of_a_few_lesions_is_not_certainty():
     assert (found.value, found.low) == pytest.approx((1, stats.binomtest(3, 3).proportion_ci(method="wilson").low))
 
 
-def test_without_critical_images_there_is_no_sensitivity():
+def test_without_critical_images_there_is_no_sensitivity_or_npv():
     found = figures_of(ROWS[4:])
-    assert [found[name].value for name in ("sensitivity", "lesion_sensitivity", "risk_auc")] == [None] * 3
+    assert [found[name].value for name in ("sensitivity", "lesion_sensitivity", "npv", "risk_auc")] == [None] * 4
     assert clinical.npv_by_prevalence(found["sensitivity"], found["specificity"]) == {}
 
 
