@@ -43,7 +43,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="a labelled set whose label files have a `source` column")
     parser.add_argument("--model", type=Path, default=locations.shipped("bundle"))
     parser.add_argument("--images", type=int, default=2000)
-    parser.add_argument("--rounds", type=int, default=3, help="after one that warms up")
+    parser.add_argument("--rounds", type=int, default=2, help="after one that warms up")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         work, model = Path(name), ("--model", arguments.model)

@@ -100,7 +100,9 @@ def _galleries(evaluation: Evaluation, scored: ScoredSets) -> dict[str, list[tup
     results = scored.labelled()
     if evaluation.against:
         names = {miss.name for miss in evaluation.against.only_other_clears}
-        misses["Critical images that only the other bundle clears"] = [i for i in results if i.example.name in names]
+        misses["What this bundle says of critical images that only the other clears"] = [
+            i for i in results if i.example.name in names
+        ]
     shown = {
         title + f" ({_SHOWN_MISSES} of {len(images)})" * (len(images) > _SHOWN_MISSES): images[:_SHOWN_MISSES]
         for title, images in misses.items()

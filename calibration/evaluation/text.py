@@ -220,7 +220,10 @@ def _clinical_tables(evaluation: Evaluation) -> dict[str, Table]:
         made["prevalence"] = Table(
             "NPV at other prevalences",
             ["share critical", "npv"],
-            [[f"{float(share):.0%}", FigureCell(npv, decimals=4)] for share, npv in evaluation.npv_by_prevalence.items()],
+            [
+                [f"{float(share):.0%}", FigureCell(npv, decimals=4)]
+                for share, npv in evaluation.npv_by_prevalence.items()
+            ],
         )
     return made
 
