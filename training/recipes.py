@@ -114,7 +114,7 @@ WHOLE_FRAME = Recipe(
     learning_rate=1.5e-3,
     weight_decay=0.05,
     schedule="one-cycle",
-    epochs=30,
+    epochs=25,
     class_power=0.5,
     rebalance=True,
     # A limit on the share of cancers that are cleared needs 45 calibration lesions of each.
