@@ -12,7 +12,6 @@ import numpy as np
 import paired
 from markdown_tables import table
 
-from edge_uq.bundle import locations
 from edge_uq.calibration import metrics
 from edge_uq.calibration.evaluation import charts
 from edge_uq.calibration.evaluation.bootstrap import Bootstrap
@@ -21,7 +20,8 @@ from edge_uq.decision import uncertainty
 from edge_uq.decision.ood_scores import uncertainty_scores
 
 ARCH = "tf_efficientnet_b0.ns_jft_in1k"
-SMALL = ["--arch", ARCH, "--size", "128", "--epochs", "12"]
+LARGE = ["--recipe", "finetune", "--arch", ARCH]
+SMALL = [*LARGE, "--size", "128"]
 FULL = ["--recipe", "combalia"]
 MEASURES = ("entropy", "variance", "bhattacharyya")
 PAPER_TABLE1 = {"single": 0.74, "dropout": 0.73, "tta": 0.76, "both": 0.76}
@@ -122,20 +122,18 @@ class Study:
         print(table(["On the same images", "value"], rows))
 
     def _seven_classes(self) -> tuple[Evaluation, dict[str, np.ndarray]]:
-        return self._measured("seven-full", FULL) if self.full else self._measured("reference", None)
+        return self._measured("seven-full", FULL) if self.full else self._measured("seven", LARGE)
 
-    def _measured(self, name: str, training: list[str] | None) -> tuple[Evaluation, dict[str, np.ndarray]]:
-        """`edge-uq evaluate` on the test part: of a model trained with these options, or else of the shipped one."""
+    def _measured(self, name: str, training: list[str]) -> tuple[Evaluation, dict[str, np.ndarray]]:
+        """`edge-uq evaluate` on the test split of a model that is trained with these options."""
         run, bundle = self.work / name, self.work / f"{name}-both"
         figures, samples = run.with_suffix(".json"), run.with_suffix(".npz")
         if not figures.exists():
-            if training:
-                edge_uq("train", self.data, "--out", run, *training)
-                if not bundle.exists():
-                    edge_uq("export", run, "--out", bundle)
-            model = bundle if training else locations.shipped("bundle")
+            edge_uq("train", self.data, "--out", run, *training)
+            if not bundle.exists():
+                edge_uq("export", run, "--out", bundle)
             outputs = ["--json", figures, "--save-samples", samples, "--report", run.with_suffix(".html")]
-            edge_uq("evaluate", self.data, "--model", model, "--T", 100, *outputs)
+            edge_uq("evaluate", self.data, "--model", bundle, "--T", 100, *outputs)
         fields = json.loads(figures.read_text())
         del fields["gate"]
         return Evaluation.model_validate(fields), dict(np.load(samples))

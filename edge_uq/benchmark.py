@@ -66,7 +66,7 @@ def cases(bundle: Bundle, backend: str, methods: Sequence[Method] | None, counts
 
 
 def measure_apart(case: Case, files: Sequence[Path], seconds: float) -> Timing:
-    """In a process of its own, since a process's peak memory never falls."""
+    """Return the timing from a process of its own, since a process's peak memory never falls."""
     with ProcessPoolExecutor(
         1, multiprocessing.get_context("spawn"), signal.signal, (signal.SIGINT, signal.SIG_DFL)
     ) as process:

@@ -56,5 +56,5 @@ def too_many_pixels(maximum: int) -> ImageError:
 
 
 def first_line(error: BaseException) -> str:
-    """Of a library's long message."""
+    """Return the first line of a library's long message."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

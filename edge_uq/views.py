@@ -119,7 +119,7 @@ def as_rgba(image: Pixels) -> Floats:
 
 
 def render(image: NDArray[Any], views: Views) -> Floats:
-    """Draw the views with OpenCV: (V, height, width, 3) float32, 0 to 255. Beyond its edge the image is mirrored."""
+    """Return the views as (V, height, width, 3) float32, 0 to 255. Beyond its edge the image is mirrored."""
     height, width = image.shape[:2]
     source = image.astype(np.float32, copy=False)
     half = np.array([width, height]) / 2

@@ -11,7 +11,7 @@ _EDGE = 1e-4
 
 
 def noise_posterior(losses: Floats, iterations: int = 10) -> Floats:
-    """For each loss, the posterior of the high-loss part of a two-part beta mixture.
+    """Return (N,): for each loss, the posterior of the high-loss part of a two-part beta mixture.
 
     All zeros where the losses are too few or too alike to tell two parts.
     """
@@ -49,7 +49,7 @@ def noise_posterior(losses: Floats, iterations: int = 10) -> Floats:
 
 
 def noise_weights(posterior: Floats, losses: Floats, labels: Integers, classes: int) -> Floats:
-    """The bootstrapping weights w: the posterior, except where acting on it is unsafe.
+    """Return the (N,) bootstrapping weights w: the posterior, except where acting on it is unsafe.
 
     A mixture finds a high-loss part in clean data too, and a hard or rare class can lie wholly inside it. So a label
     is trusted while the network rates it above chance, and so is the better-fitting 60% of every class.
@@ -63,7 +63,7 @@ def noise_weights(posterior: Floats, losses: Floats, labels: Integers, classes: 
 
 
 def flip_labels(labels: Integers, share: float, classes: int, rng: np.random.Generator) -> Integers:
-    """Give exactly `share` of the labels another class, chosen evenly."""
+    """Return the labels with exactly `share` of them given another class, chosen evenly."""
     flipped = labels.copy()
     chosen = rng.choice(len(labels), round(share * len(labels)), replace=False)
     flipped[chosen] = (labels[chosen] + rng.integers(1, classes, len(chosen))) % classes

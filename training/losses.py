@@ -6,7 +6,7 @@ from torch.nn import functional
 
 
 def bootstrap_targets(labels: Tensor, predicted: Tensor, noise_weight: Tensor, classes: int) -> Tensor:
-    """(1 - w) y + w z, as (N, classes). Ge et al., eq. 2.
+    """Return (1 - w) y + w z, as (N, classes). Ge et al., eq. 2.
 
     `labels` (y) and `predicted` (z, for the unmixed images) are class numbers; `doubt` (w) is (N,).
     """
@@ -15,12 +15,12 @@ def bootstrap_targets(labels: Tensor, predicted: Tensor, noise_weight: Tensor, c
 
 
 def mix(batch: Tensor, partners: Tensor, share: float) -> Tensor:
-    """`share` of each row plus the rest from its partner's. Ge et al., eq. 1."""
+    """Return `share` of each row plus the rest from its partner's. Ge et al., eq. 1."""
     return batch if share == 1 else torch.lerp(batch[partners], batch, share)
 
 
 def bsm_loss(logits: Tensor, targets: Tensor, partners: Tensor, share: float) -> Tensor:
-    """The mean of Ge et al.'s eq. 3, where `logits` (h) are for the mixed images.
+    """Return the mean of Ge et al.'s eq. 3, where `logits` (h) are for the mixed images.
 
     With one-hot `targets` this is mixup, with `share` 1 it is bootstrapping, and with both, cross-entropy.
     """

@@ -55,7 +55,7 @@ class Classifier(nn.Module):
         return self
 
     def stages(self) -> list[Stage]:
-        """The network's stages, as far as timm names them."""
+        """Return the network's stages, as far as timm names them."""
         modules = dict(self.body.named_modules())
         listed = getattr(self.body, "feature_info", [])
         described = [info for info in getattr(listed, "info", listed) if info.get("module") in modules]

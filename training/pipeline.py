@@ -113,7 +113,7 @@ def train(
 
 
 def training_labels(examples: Sequence[Example], classes: Sequence[str], recipe: Recipe) -> Integers:
-    """The class numbers that a run learns from, after `label_noise`. Runs that share a split share the flips."""
+    """Return the (N,) class numbers that a run learns, after `label_noise`. Runs of one split share the flips."""
     rng = np.random.default_rng([recipe.split_seed, 2])
     return label_noise.flip_labels(class_numbers(examples, classes), recipe.label_noise, len(classes), rng)
 
@@ -157,7 +157,7 @@ def _without(examples: list[Example], excluded: Sequence[str]) -> list[Example]:
 
 
 def _fraction(images: list[GroupedImage], recipe: Recipe) -> list[GroupedImage]:
-    """`train_fraction` of each class, at least one image. A smaller fraction is part of every larger one."""
+    """Return `train_fraction` of each class, at least one image. A smaller fraction is part of every larger one."""
     rng = np.random.default_rng([recipe.split_seed, 3])
     labels = np.array([image.example.label for image in images])
     shuffled = [rng.permutation(np.flatnonzero(labels == label)) for label in np.unique(labels)]

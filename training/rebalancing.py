@@ -7,7 +7,7 @@ from edge_uq.arrays import Floats, Integers
 
 
 def class_offsets(logits: Floats, labels: Integers, training_counts: Integers) -> Floats:
-    """What to add to each class's logit: minus tau times its log share of the training images.
+    """Return (classes,): what to add to each class's logit: minus tau times its log share of the training images.
 
     Balanced sampling stops working once a rare class's few images are learnt by heart. Tau, from 0 to 1, minimises
     the class-balanced log loss of held-out `logits` (N, classes), at the temperature that suits it best.

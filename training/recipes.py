@@ -109,7 +109,6 @@ WHOLE_FRAME = Recipe(
         hue=0.015,
     ),
     artefacts=True,
-    loss="bsm",
     optimiser="adamw",
     learning_rate=1.5e-3,
     weight_decay=0.05,
@@ -122,7 +121,7 @@ WHOLE_FRAME = Recipe(
 )
 
 TEACHER = WHOLE_FRAME.changed(
-    name="teacher", loss="ce", arch="convnext_tiny.fb_in22k", learning_rate=1.5e-4, epochs=11, frozen_stride=4
+    name="teacher", arch="convnext_tiny.fb_in22k", learning_rate=1.5e-4, epochs=11, frozen_stride=4
 )
 
 FINETUNE = Recipe(

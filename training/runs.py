@@ -85,7 +85,7 @@ class Run:
         return cls(folder, read_versioned(RunRecord, folder / RUN_FILE, RUN_VERSION))
 
     def network(self) -> Classifier:
-        """The trained network, in evaluation mode."""
+        """Return the trained network, in evaluation mode."""
         weights = self.folder / WEIGHTS_FILE
         if self.record.weights_sha256 is None:
             raise BundleError(f"{self.folder}: training has not finished; run the same `edge-uq train` to resume it")

@@ -31,7 +31,7 @@ _REBALANCING_VIEWS = 8
 
 
 def rate_factor(recipe: Recipe, epochs_done: float) -> float:
-    """The learning rate as a share of the recipe's, after this many epochs."""
+    """Return the learning rate as a share of the recipe's, after this many epochs."""
     if recipe.schedule == "exponential":
         return 0.95 ** math.floor(epochs_done)
     if recipe.schedule == "restarts":

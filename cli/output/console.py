@@ -10,7 +10,7 @@ log = logging.getLogger("edge_uq.cli")
 
 
 def printable(text: str) -> str:
-    """With control characters spelt out, so that a file name cannot steer the terminal."""
+    """Return the text with control characters spelt out, so that a file name cannot steer the terminal."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
@@ -27,7 +27,7 @@ def show_messages() -> None:
 
 
 def track(items: Sequence[Item], description: str) -> Iterable[Item]:
-    """A progress bar on a terminal; in a log, a line at each quarter."""
+    """Yield the items, with a progress bar on a terminal or, in a log, a line at each quarter."""
     if sys.stderr.isatty():
         from rich import console, markup, progress
 
@@ -42,7 +42,7 @@ def track(items: Sequence[Item], description: str) -> Iterable[Item]:
 
 
 def columns(rows: Sequence[Sequence[object]], indent: str = "") -> str:
-    """Rows as left-aligned columns."""
+    """Return the rows as left-aligned columns."""
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join(indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -25,10 +25,10 @@ class Writer(Protocol):
 @runtime_checkable
 class Resumable(Protocol):
     def name(self, path: str) -> str:
-        """What an image's row calls it."""
+        """Return what an image's row calls it."""
 
     def read(self, line: str) -> tuple[str, bool]:
-        """The name in a row, and whether the row is an error."""
+        """Return the name in a row, and whether the row is an error."""
 
 
 class JsonLines:

@@ -27,7 +27,7 @@ class Submission:
         self._limits = ood_thresholds
 
     def scores(self, result: Result) -> list[float]:
-        """In the order of `columns`; a class that the model lacks gets 0.
+        """Return the row in the order of `columns`; a class that the model lacks gets 0.
 
         UNK rises with the highest ratio of an OOD score to its limit, and is the row's largest exactly when `ood`.
         """

@@ -38,7 +38,7 @@ def appending(path: Path, header: str) -> Iterator[Callable[[str], None]]:
 
 
 def take_up(path: Path, writer: Writer, files: Sequence[str], row_of: Callable[[str], str]) -> tuple[list[str], int]:
-    """The files that have no row yet, and how many rows are errors. A last row that was cut short is removed.
+    """Return the files that have no row yet, and how many rows are errors. A last row that is cut short is removed.
 
     The last answer is worked out again: only if it comes out the same were the model and settings the same.
     """
@@ -84,7 +84,7 @@ def _encoded(text: str) -> bytes:
 
 
 def _alike(first: str, second: str) -> bool:
-    """The same text, with numbers as near as two batches on a GPU leave them."""
+    """Return whether both are the same text, with numbers as near as two batches on a GPU leave them."""
     ours, theirs = _NUMBER.split(first), _NUMBER.split(second)
     numbers = zip(map(float, ours[1::2]), map(float, theirs[1::2]), strict=False)
     return ours[::2] == theirs[::2] and all(math.isclose(*pair, rel_tol=0.01, abs_tol=1e-9) for pair in numbers)

@@ -16,7 +16,7 @@ class Graph(Protocol):
     inputs: list[str]
 
     def run(self, feed: Tensors) -> Tensors:
-        """At least OUTPUTS, in arrays that no later run overwrites."""
+        """Return at least OUTPUTS, in arrays that no later run overwrites."""
 
     def close(self) -> None: ...
 

@@ -56,7 +56,7 @@ class Backend(Protocol):
     capacity: Capacity
 
     def run(self, pixel_batch: PixelBatch, batch: Batch) -> Outputs:
-        """Run the batch on each image. Raises DeviceMemoryError if a smaller run might succeed."""
+        """Return the batch's outputs for each image. Raises DeviceMemoryError if a smaller run might succeed."""
 
     def warm_up(self) -> None:
         """Set up what only pays over many single images."""

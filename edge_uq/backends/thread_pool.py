@@ -28,11 +28,11 @@ class ThreadPool(ThreadPoolExecutor):
         super().__init__(self.count, "edge-uq", setattr, (self._own, "is_worker", True))
 
     def is_current(self) -> bool:
-        """Whether the calling thread is one of these."""
+        """Return whether the calling thread is one of these."""
         return hasattr(self._own, "is_worker")
 
     def share(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        """`work` for each item, on the workers. A worker that calls this does the work itself, helped by idle ones."""
+        """Return `work`'s result for each item. A worker that calls this does the work itself, helped by idle ones."""
         results: dict[int, Result] = {}
         waiting = deque(enumerate(items))
 
@@ -58,7 +58,7 @@ class ThreadPool(ThreadPoolExecutor):
 
 
 def ahead(futures: Iterator[Future[Result]], count: int) -> Generator[Future[Result], None, None]:
-    """The futures in order, with `count` more of them started. If the reader leaves, those are cancelled."""
+    """Yield the futures in order, with `count` more of them started. If the reader leaves, those are cancelled."""
     started: deque[Future[Result]] = deque()
     try:
         for future in futures:

@@ -22,7 +22,7 @@ def shipped_run(bsm: bool) -> Path:
 
 
 def is_shipped(folder: Path) -> bool:
-    """Whether a folder is part of the installed reference model, or of a clone's."""
+    """Return whether a folder is part of the installed reference model, or of a clone's."""
     return folder.resolve().parent in (shipped("").resolve(), (MODELS / "reference").resolve())
 
 

@@ -58,7 +58,7 @@ def apply_accept_rule(
     accept_threshold: float | None,
     risk_threshold: float | None,
 ) -> Decisions:
-    """Decide on (...) predicted `labels`, given their (..., classes) calibrated probabilities.
+    """Return the decisions on (...) predicted `labels`, given their (..., classes) calibrated probabilities.
 
     `screened` holds the reasons that do not depend on the probabilities, such as the OOD flags.
     """

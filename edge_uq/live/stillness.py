@@ -79,7 +79,7 @@ class StillnessTracker:
 
 
 def _change(first: Floats, now: Floats) -> float:
-    """The mean difference, as a share of the picture's own contrast, so that faint lesions are told apart too."""
+    """Return the mean difference as a share of the picture's contrast, so that faint lesions are told apart too."""
     return float(np.abs(first - now).mean() / (np.abs(first - first.mean(axis=(0, 1))).mean() + 2))
 
 

@@ -71,7 +71,7 @@ class LiveStream:
             return self._latest
 
     def wait(self) -> Answer | None:
-        """The answer once the newest frame has been worked on."""
+        """Return the answer once the newest frame has been worked on."""
         with self._change:
             self._change.wait_for(lambda: not (self._waiting or self._busy))
         return self.latest

@@ -23,7 +23,7 @@ class MaskSpec(FrozenModel):
 
 
 def draw_masks(spec: MaskSpec, layer: int, numbers: Integers, seed: int) -> Floats:
-    """(len(numbers), *shape): 0 where a unit drops, 1 / (1 - rate) where it stays, and all ones for NO_MASK.
+    """Return (len(numbers), *shape): 0 where a unit drops, 1 / (1 - rate) where it stays, and all ones for NO_MASK.
 
     Mask i is the i-th stretch of one PCG64 stream, so it depends on the seed, the layer and i alone.
     """

@@ -50,18 +50,11 @@ def write_graphs(
     """
     for_cpu = _partition(graph)
     for_gpu = _partition(gpu_graph) if gpu_graph else for_cpu
-    large = {
-        t.name: t
-        for part in (for_gpu, for_cpu)
-        for t in part.sampler.initializer
-        if len(t.raw_data) >= _SMALLEST_SHARED
-    }
-    shared = {tensor.name: tensor for tensor in _share(list(map(copy.copy, large.values())), folder / network.weights)}
-    for name, part in (
-        (network.backbone, for_cpu.backbone),
-        (network.head, for_cpu.head),
-        (network.sampler, for_gpu.sampler),
-    ):
+    stored = {tensor.name: tensor for parts in (for_gpu, for_cpu) for tensor in parts.sampler.initializer}
+    large = [copy.copy(tensor) for tensor in stored.values() if len(tensor.raw_data) >= _SMALLEST_SHARED]
+    shared = {tensor.name: tensor for tensor in _share(large, folder / network.weights)}
+    files = {network.backbone: for_cpu.backbone, network.head: for_cpu.head, network.sampler: for_gpu.sampler}
+    for name, part in files.items():
         part.name = Path(name).stem
         for tensor in (tensor for tensor in part.initializer if tensor.name in shared):
             tensor.CopyFrom(shared[tensor.name])

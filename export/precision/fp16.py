@@ -15,7 +15,7 @@ _LARGEST = float(np.finfo(np.float16).max)
 
 
 def to_half(graph: onnx.GraphProto) -> onnx.GraphProto:
-    """A copy whose trunk computes in float16. Inputs, the last layer and the statistics stay float32."""
+    """Return a copy whose trunk computes in float16. Inputs, the last layer and the statistics stay float32."""
     graph = copy.deepcopy(graph)
     weights = {tensor.name: tensor for tensor in graph.initializer if tensor.data_type == TensorProto.FLOAT}
     described = (*graph.input, *graph.value_info, *graph.output)
@@ -45,7 +45,7 @@ def to_half(graph: onnx.GraphProto) -> onnx.GraphProto:
 
 
 def emulating(half: onnx.GraphProto) -> onnx.GraphProto:
-    """A copy of `to_half`'s graph that rounds each result to float16, and overflows, on a CPU too.
+    """Return a copy of `to_half`'s graph that rounds each result to float16, and overflows, on a CPU too.
 
     ONNX Runtime computes such a graph in float32 there, which would hide from a comparison what a GPU does to it.
     """

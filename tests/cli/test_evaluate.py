@@ -279,3 +279,12 @@ def test_a_folder_of_sets_is_grouped_by_collection(predictor, tmp_path):
         (folder / "labels.csv").write_text("image,dx\n" + rows)
     found = evaluate(score(predictor, tmp_path, by=["collection"]), resamples=20)
     assert {name: group.images for name, group in found.by_group["collection"].items()} == {"north": 4, "south": 6}
+
+
+def test_saved_samples_and_the_similarity_to_training_images_elsewhere(cli, bundle, data, fresh, tmp_path):
+    outputs = ("--save-samples", tmp_path / "samples.npz", "--json", tmp_path / "figures.json")
+    assert cli("evaluate", fresh, "--model", bundle.folder, "--T", 3, "--training-data", data, *outputs).status == 0
+    with np.load(tmp_path / "samples.npz") as saved:
+        assert (saved["known/both"].shape, saved["outside/unknown/single"].shape) == ((50, 3, 3), (10, 1, 3))
+        assert (saved["known/both"].mean(axis=1).argmax(axis=1) == saved["labels"]).sum() == 45
+    assert json.loads((tmp_path / "figures.json").read_text())["metrics"]["similarity_spearman"]["n"] == 50

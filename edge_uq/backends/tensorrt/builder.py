@@ -57,7 +57,7 @@ def logger(trt: Any) -> Any:
 
 
 def failure(what: str) -> BackendError:
-    """TensorRT's calls only return False or None. The cause has gone to the logger."""
+    """Return the error for a call that gave only False or None. Its cause has gone to the logger."""
     cause = "; ".join(_complaints) or "it gave no cause"
     _complaints.clear()
     no_memory = any(words in cause.lower() for words in ("outofmemory", "out of memory", "insufficient memory"))
@@ -101,7 +101,7 @@ def build_largest(trt: Any, folder: Path, network: Network, spec: InputSpec, gpu
 
 
 def plan_name(trt: Any, folder: Path, network: Network, gpu: Gpu) -> str:
-    """A plan holds for one graph, one version of TensorRT, one GPU and one platform."""
+    """Return a plan's name. It holds for one graph, one version of TensorRT, one GPU and one platform."""
     facts = [sha256(folder / network.sampler), sha256(folder / network.weights), gpu.name]
     facts += [platform.system(), platform.machine()]
     return f"tensorrt-{trt.__version__}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:24]}"
@@ -114,7 +114,7 @@ def cache_folder() -> Path:
 
 
 def _counts(name: str, capacity: Capacity) -> tuple[int, int, int]:
-    """The least, the usual and the most entries of an input."""
+    """Return the smallest, usual and largest number of entries of an input."""
     if name in _PER_IMAGE:
         return 1, 1, capacity.images
     if name in _PER_VIEW or name.endswith(".per_view"):

@@ -116,7 +116,7 @@ class CudaGraphRunner:
         call(copy, host, device, prepared.output_bytes, kind.cudaMemcpyDeviceToHost, self._stream)
 
     def _capture(self, prepared: _Prepared) -> Any:
-        """None for work that cannot be captured; it is then enqueued for each run."""
+        """Return the CUDA graph, or None for work that cannot be captured; it is then enqueued for each run."""
         cuda, graph = self._cuda, None
         try:
             call(cuda.cudaStreamBeginCapture, self._stream, cuda.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal)

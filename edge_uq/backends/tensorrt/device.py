@@ -15,7 +15,7 @@ def cuda_runtime() -> Any:
 
 
 def call(function: Any, *arguments: Any) -> Any:
-    """What a CUDA function gives besides its status: nothing, one value, or a list."""
+    """Return what a CUDA function gives besides its status: nothing, one value, or a list."""
     status, *values = function(*arguments)
     if status:
         cuda_runtime().cudaGetLastError()  # Or the next library to ask would take this error for its own.
