@@ -30,12 +30,13 @@ def export(
         list[str] | None,
         typer.Argument(
             metavar="SOURCE",
-            help="A run, or several for an ensemble; a checkpoint, hf-hub:OWNER/MODEL or an ONNX file; or with "
+            help="A run, or several for an ensemble; a checkpoint, a Hugging Face model or an ONNX file; or with "
             "--standalone, a bundle. Default: your one run under ./models, or the shipped one.",
         ),
     ] = None,
     method: Annotated[
-        Method | None, typer.Option(case_sensitive=False, help="Default: both, which also serves the others.")
+        Method | None,
+        typer.Option(case_sensitive=False, help="Default: both, which serves the others too; tta without dropout."),
     ] = None,
     out: Annotated[Path | None, typer.Option(metavar="BUNDLE", help="Default: models/NAME-METHOD.")] = None,
     engine: Annotated[Engine, typer.Option(case_sensitive=False, help="tensorrt needs the GPU here.")] = Engine.ONNX,
@@ -63,15 +64,23 @@ def export(
     label_column: options.LabelColumn = None,
     lesion_column: options.LesionColumn = None,
     arch: Annotated[str | None, _own("NAME", "A checkpoint's timm or torchvision architecture.")] = None,
-    classes: Annotated[list[str] | None, _own("A,B,...", "In the order of its outputs.")] = None,
+    classes: Annotated[list[str] | None, _own("A,B,...", "In the order of its outputs, if it does not say.")] = None,
+    rename: Annotated[list[str] | None, _own("OLD=NEW", "Another name for a class that its files name.")] = None,
+    weights: Annotated[str | None, _own("KEY", "Which of a checkpoint's sets of weights to take.")] = None,
+    ignore_tensor: Annotated[list[str] | None, _own("NAME", "A stored tensor that no prediction needs.")] = None,
+    transform_input: Annotated[bool | None, _own(None, "As torchvision's GoogLeNet or Inception was built.")] = None,
     dropout: Annotated[float | None, _own("RATE", "The rate that it was trained with.")] = None,
     size: Annotated[str | None, _own("N|HxW", "The side of its input, or the height and width.")] = None,
-    fit: Annotated[Fit | None, _own(None, "How it was given frames of another shape. Default: crop.")] = None,
-    interpolation: Annotated[Interpolation | None, _own(None, "Its resizing filter. Default: lanczos.")] = None,
+    fit: Annotated[
+        Fit | None, _own(None, "How it was given frames of another shape. Default: its own, or crop.")
+    ] = None,
+    interpolation: Annotated[
+        Interpolation | None, _own(None, "Its resizing filter. Default: its own, or bilinear.")
+    ] = None,
     mean: Annotated[str | None, _own("R,G,B", "For levels of 0 to 1. Default: its own, or ImageNet's.")] = None,
     std: Annotated[str | None, _own("R,G,B", "Likewise.")] = None,
     channels: Annotated[str | None, _own("rgb|bgr", "The order that it takes.")] = None,
-    crop: Annotated[float | None, _own("SHARE", "Of the input's side, as in its evaluation.")] = None,
+    crop: Annotated[float | None, _own("SHARE", "Of the resized side, as timm's crop_pct.")] = None,
     upright: Annotated[bool, _own(None, "Its subjects have a way up: turn views little.", "--upright")] = False,
     features: Annotated[str | None, _own("LAYER", "For the lesion distance. Default: found.")] = None,
     stage: Annotated[list[str] | None, _own("LAYER", "For the image distance. Default: found.")] = None,
@@ -90,7 +99,11 @@ def export(
     T = samples if samples is not None else DEFAULT_SAMPLES if standalone else DEFAULT_T
     described = ModelDescription(
         classes=[name for listed in classes for name in listed.split(",")] if classes else None,
+        rename=dict(map(_renaming, rename)) if rename else None,
         arch=arch,
+        weights=weights,
+        ignore_tensor=[name for listed in ignore_tensor for name in listed.split(",")] if ignore_tensor else None,
+        transform_input=transform_input,
         dropout=dropout,
         size=_size(size) if size else None,
         fit=fit,
@@ -136,6 +149,13 @@ def export(
     else:
         write(out)
     print(console.printable(str(out)))
+
+
+def _renaming(text: str) -> tuple[str, str]:
+    old, _, new = text.rpartition("=")
+    if not (old.strip() and new.strip()):
+        raise UsageError(f"--rename takes a class's name and its new one, as in melanoma=mel, not {text}")
+    return old, new
 
 
 def _size(text: str) -> tuple[int, int]:

@@ -10,8 +10,10 @@ import typer
 from edge_uq.cli.output import console
 from edge_uq.errors import EdgeUQError, MissingExtraError, UsageError
 
-_EXTRAS = dict.fromkeys(("torch", "torchvision", "timm", "onnx", "onnx_ir", "onnxscript"), "train")
-_EXTRAS |= dict.fromkeys(("scipy", "sklearn", "matplotlib", "jinja2"), "calibrate")
+_EXTRAS = dict.fromkeys(("torch", "torchvision", "timm", "huggingface_hub", "onnx", "onnx_ir", "onnxscript"), "train")
+_EXTRAS |= dict.fromkeys(
+    ("scipy", "sklearn", "matplotlib", "jinja2", "pandas", "openpyxl", "charset_normalizer"), "calibrate"
+)
 
 _COMMANDS = ("train", "export", "calibrate", "infer", "evaluate", "inspect", "benchmark")
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 Data = Annotated[
     Path,
-    typer.Argument(metavar="DATA", help="A folder per class, or a label CSV beside its images.", show_default=False),
+    typer.Argument(metavar="DATA", help="A folder per class, or a label file beside its images.", show_default=False),
 ]
 Model = Annotated[
     Path | None,
@@ -28,7 +28,7 @@ Seed = Annotated[int, typer.Option(metavar="N", help="Chooses the views and mask
 Backend = Annotated[BackendName, typer.Option(case_sensitive=False, help="A named back end never falls back.")]
 Critical = Annotated[
     list[str] | None,
-    typer.Option(metavar="CLASS", help="A class that must not be missed, or none. Default: the malignant names."),
+    typer.Option(metavar="CLASS", help="A class that must not be missed, or none. Needed unless every name is known."),
 ]
 MaxError = Annotated[
     float | None, typer.Option(metavar="RATE", help="The share of accepted answers that may be wrong. Default: 0.05.")

@@ -1,9 +1,11 @@
 """What `edge-uq export` was given, and which exporter takes it."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from edge_uq.bundle.locations import MODELS
 from edge_uq.bundle.manifest import MANIFEST_FILE, read_manifest
 from edge_uq.bundle.store import Bundle
 from edge_uq.errors import UsageError
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from edge_uq.export.importers.description import ModelDescription
 
 _CALIBRATION_OPTIONS = ("critical", "max_error", "sensitivity", "data", "precision")
+_CHECKPOINT_OPTIONS = {"arch", "weights", "transform_input"}
 
 
 class Kind(StrEnum):
@@ -52,6 +55,10 @@ class Source:
     def default_method(self) -> Method:
         if self.kind is Kind.BUNDLE:
             return read_manifest(Path(self.paths[0])).methods[0]
+        if self.kind is Kind.HUB:
+            from edge_uq.export.importers.hub import records_no_dropout
+
+            return Method.TTA if records_no_dropout(self.paths[0]) else Method.BOTH
         return Method.TTA if self.kind is Kind.ONNX else Method.BOTH
 
     def check_options(self, described: "ModelDescription", options: "ExportOptions", standalone: bool) -> None:
@@ -67,21 +74,19 @@ class Source:
         unused = {
             Kind.RUN: own,
             Kind.BUNDLE: own | changed,
-            Kind.HUB: own & {"arch"},
-            Kind.ONNX: own & {"arch", "dropout"},
+            Kind.HUB: own & _CHECKPOINT_OPTIONS,
+            Kind.ONNX: own & {*_CHECKPOINT_OPTIONS, "dropout", "ignore_tensor"},
             Kind.CHECKPOINT: set(),
         }[self.kind]
-        needed = {Kind.CHECKPOINT: {"arch", "classes"}, Kind.ONNX: {"classes"}}.get(self.kind, set()) - own
-        for names, fault in ((unused, "takes no"), (needed, "needs")):
-            if names:
-                listed = " and ".join(
-                    f"--{name.replace('_', '-').replace('stages', 'stage')}" for name in sorted(names)
-                )
-                raise UsageError(f"{self.paths[0]}: this {self.kind} {fault} {listed}")
+        if unused:
+            flags = (f"--{name.replace('_', '-').replace('stages', 'stage')}" for name in sorted(unused))
+            raise UsageError(f"{self.paths[0]}: this {self.kind} takes no {' and '.join(flags)}")
 
     def export(self, described: "ModelDescription", options: "ExportOptions", track: ProgressCallback) -> Bundle:
         from edge_uq.export.api import export_model
-        from edge_uq.export.importers import checkpoints
+        from edge_uq.export.importers.checkpoints import from_checkpoint
+        from edge_uq.export.importers.description import Loaded
+        from edge_uq.export.importers.hub import from_hub
         from edge_uq.export.runs import export_runs
         from edge_uq.training.runs import Run
 
@@ -89,18 +94,10 @@ class Source:
         if self.kind is Kind.RUN:
             return export_runs([Run.open(Path(path)) for path in self.paths], options, track)
         if self.kind is Kind.ONNX:
-            return export_model(Path(path), described, options, track)
-        if self.kind is Kind.HUB:
-            loaded = checkpoints.from_hub(path, described.dropout)
+            loaded = Loaded(Path(path))
         else:
-            classes = len(described.class_names())
-            loaded = checkpoints.from_checkpoint(
-                Path(path), described.arch or "", classes, described.size, described.dropout
-            )
-        described = described.over(loaded.published)
-        if described.classes is None:
-            raise UsageError(f"{path}: does not name its classes; give --classes")
-        return export_model(loaded.module, described, options, track)
+            loaded = from_hub(path, described) if self.kind is Kind.HUB else from_checkpoint(Path(path), described)
+        return export_model(loaded, described, options, track)
 
 
 def _kind(text: str) -> Kind:
@@ -112,5 +109,9 @@ def _kind(text: str) -> Kind:
     if path.is_file():
         return Kind.ONNX if path.suffix.lower() == ".onnx" else Kind.CHECKPOINT
     if not path.exists():
+        # A mistyped path is not looked up on the hub: its folder exists, or it ends as a model's file does.
+        file = path.suffix.lower() in (".onnx", ".pt", ".pth", ".tar", ".ckpt", ".bin", ".safetensors")
+        if re.fullmatch(r"\w[\w-]*/\w[\w.-]*", text) and not (file or path.parent.exists() or path.parent == MODELS):
+            return Kind.HUB
         raise UsageError(f"{path}: not a run, and no such file; a Hugging Face model is named hf-hub:OWNER/MODEL")
     return Kind.BUNDLE if (path / MANIFEST_FILE).is_file() else Kind.RUN

@@ -15,7 +15,7 @@ def train(
         list[Path],
         typer.Argument(
             metavar="DATA",
-            help="A folder per class, a label CSV beside its images, or a folder of such sets. Several make one set.",
+            help="A folder per class, a label file beside its images, or a folder of such sets. Several make one set.",
             show_default=False,
         ),
     ],

@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
@@ -18,15 +19,19 @@ from edge_uq.decision.thresholds import DEFAULT_MAX_ERROR, DEFAULT_SENSITIVITY
 from edge_uq.errors import ExportError, UsageError
 from edge_uq.export.bundling.options import ExportOptions
 from edge_uq.export.bundling.writer import Model, write_bundle
-from edge_uq.export.importers.description import ModelDescription
+from edge_uq.export.importers.description import PREPROCESSING, USUAL, Loaded, ModelDescription
 from edge_uq.export.importers.onnx_models import OnnxClassifier
-from edge_uq.export.importers.torch_models import import_module
+from edge_uq.export.importers.torch_models import import_module, module_class_names
+from edge_uq.export.importers.transforms import Transform, check_transform, describe_transform
 from edge_uq.progress import ProgressCallback, format_names, silent
 from edge_uq.runtime.registry import BackendName, Engine
 from edge_uq.sampling.methods import DEFAULT_T, Method
 from edge_uq.views import ViewRanges
 
 log = logging.getLogger(__name__)
+
+# How many of the labelled images a transform is checked on.
+_CHECKED_IMAGES = 16
 
 _Path = str | os.PathLike[str]
 
@@ -35,7 +40,9 @@ def export(
     module: nn.Module | _Path,
     out: _Path,
     *,
-    classes: Sequence[str],
+    classes: Sequence[str] | None = None,
+    rename: Mapping[str, str] | None = None,
+    transform: Transform | None = None,
     data: _Path | None = None,
     training_data: _Path | None = None,
     method: Method | str | None = None,
@@ -63,13 +70,15 @@ def export(
     """Export a PyTorch classifier, or the ONNX file of one, and return the bundle `out`. The module is not changed.
 
     It takes (N, 3, height, width), as (level / 255 - mean) / std, and gives a score for each of `classes`, in that
-    order. `data` is labelled images that did not train it; without them the bundle refers every image. `method` is
-    `both` by default, and `tta` for an ONNX file. docs/own-models.md describes the rest.
+    order. `transform` is its evaluation's own preprocessing, from a PIL image to a tensor, and takes the place of
+    `size` to `crop`. `data` is labelled images that did not train it; without them the bundle refers every image.
+    `method` is `both` by default, and `tta` for an ONNX file. docs/own-models.md describes the rest.
     """
     if not isinstance(module, nn.Module | str | os.PathLike):
         raise UsageError(f"export takes a torch.nn.Module or an ONNX file's path, not a {type(module).__name__}")
     described = ModelDescription(
         classes=classes,
+        rename=rename,
         size=size,
         fit=fit,
         interpolation=interpolation,
@@ -96,34 +105,67 @@ def export(
         engine=Engine.named(engine),
         backend=BackendName.named(backend),
     )
-    return export_model(module if isinstance(module, nn.Module) else Path(module), described, options, track)
+    published = describe_transform(transform) if transform else ModelDescription()
+    if differing := described.departures(published):
+        raise UsageError(
+            f"the transform ({published.input_spec()}) disagrees with the given {format_names(differing)}; "
+            "leave those out, since the transform says them"
+        )
+    if isinstance(module, nn.Module):
+        published = replace(published, classes=module_class_names(module))
+    network = module if isinstance(module, nn.Module) else Path(module)
+    return export_model(Loaded(network, published, transform=transform), described, options, track)
 
 
 def export_model(
-    module: nn.Module | Path, described: ModelDescription, options: ExportOptions, track: ProgressCallback = silent
+    loaded: Loaded, asked: ModelDescription, options: ExportOptions, track: ProgressCallback = silent
 ) -> Bundle:
     """Do `export`'s work, from typed options."""
-    source, method = OnnxClassifier(module) if isinstance(module, Path) else module, options.method
+    source = OnnxClassifier(loaded.network) if isinstance(loaded.network, Path) else loaded.network
+    method, published = options.method, loaded.published
     if isinstance(source, OnnxClassifier):
         if method.varies_masks:
             raise ExportError(
                 f"an ONNX file has lost its dropout, so it cannot serve {method}; use method tta or single"
             )
-        described = described.over(ModelDescription(size=source.size))
+        published = published.over(source.published)
     if method is Method.BSM:
         raise ExportError("bsm is for runs that edge-uq trained so; use method single, which is the same one pass")
+    said = asked.over_published(published)
+    if said.classes is None:
+        raise UsageError("the model does not name its classes, so it needs --classes, in the order of its outputs")
+    described = said.over(loaded.usual)
     classes, spec, views = described.class_names(), described.input_spec(), described.view_ranges()
-    log.info("preprocessing: %s, crop %g", spec, described.crop or 1)
+    log.info("preprocessing: %s", spec)
+    _report_assumptions(said, described.over(USUAL))
+    if departures := asked.departures(published):
+        log.warning("the given %s takes the place of what the model's own files say", " and ".join(departures))
     options.check(classes)
     if described.training_data and not options.data:
         raise UsageError("training images cannot calibrate a network; give other labelled images as data too")
     images, seen = _images(options.data, described, options.columns, track) if options.data else (None, {})
+    if images and loaded.transform and not departures:
+        spread = images.held_out[:: len(images.held_out) // _CHECKED_IMAGES + 1]
+        check_transform(loaded.transform, spec, [image.example.path for image in spread])
     options.check_images(images, classes)
     network = (
         source.network(described) if isinstance(source, OnnxClassifier) else import_module(source, described, method)
     )
     write_bundle(Model([network], classes, spec, views, method.contains, seen), options, images, None, track)
     return Bundle.open(options.out)
+
+
+def _report_assumptions(said: ModelDescription, used: ModelDescription) -> None:
+    def option(name: str) -> str:
+        value = getattr(used, name)
+        if isinstance(value, tuple | list):
+            value = ("x" if name == "size" else ",").join(f"{number:.4g}" for number in value)
+        return f"--{name} {value}"
+
+    if assumed := [option(name) for name in PREPROCESSING if name not in said.given()]:
+        log.warning(
+            "assumed, since the model does not say: %s. Give any that differs in your own evaluation", " ".join(assumed)
+        )
 
 
 def _images(

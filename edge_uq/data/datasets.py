@@ -1,36 +1,45 @@
-"""Labelled sets: a folder per class, a label CSV beside its images, or a folder of such sets."""
+"""Labelled sets: a folder per class, a label file beside its images, or a folder of such sets."""
 
-import filecmp
 import logging
+import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from edge_uq.arrays import Integers
-from edge_uq.data.label_files import USUAL_COLUMNS, Columns, NoImageColumnError, Row, read_rows
+from edge_uq.data.image_index import ImageIndex, folder_split
+from edge_uq.data.label_files import USUAL_COLUMNS, Columns, table_files
+from edge_uq.data.names import class_key as class_key
+from edge_uq.data.names import known_labels, plain_value, split_named
 from edge_uq.errors import DataError, UsageError
-from edge_uq.folders import IMAGE_SUFFIXES, find_images, visible_entries
+from edge_uq.folders import find_images, visible_entries, warn_left_out
 from edge_uq.progress import format_names
+
+# Tables are read with pandas, which a device does not have, so their modules are imported where they are needed.
+if TYPE_CHECKING:
+    from edge_uq.data.metadata import Metadata, Sheet
 
 log = logging.getLogger(__name__)
 
-_GIVEN_SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-_GIVEN_SPLITS |= dict.fromkeys(("val", "valid", "validation"), "val")
+# Large sets are published in folders such as imgs_part_1.
+_STORAGE_FOLDER = re.compile(r"(?<![a-z])(images?|imgs?|part|batch|input|photos?|jpe?g|png|dicom)(?![a-z])", re.I)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Example:
     path: Path
     name: str
     """The path below the set's folder."""
     label: str = ""
     lesion: str = ""
+    """What its images share with it: the patient where that is known, and else the lesion."""
     given_split: str = ""
-    """`train`, `val` or `test`, where the folders say so."""
+    """`train`, `val` or `test`, where a column or the folders say so."""
     collection: str = ""
     """The labelled set that it came from, where several are read as one."""
     attributes: tuple[str, ...] = ()
@@ -40,7 +49,7 @@ class Example:
 def read_labelled(data: Path, columns: Columns = USUAL_COLUMNS) -> list[Example]:
     examples = read_examples(data, columns)
     if not examples[0].label:
-        raise DataError(f"{data}: the images have no labels; use a folder per class, or a label CSV beside them")
+        raise DataError(f"{data}: the images have no labels; use a folder per class, or a label file beside them")
     return examples
 
 
@@ -55,7 +64,7 @@ def read_collections(sets: Sequence[Path], columns: Columns = USUAL_COLUMNS) -> 
         while name in taken:
             name += "_"
         taken.add(name)
-        given = _GIVEN_SPLITS.get(name.lower(), "")
+        given = split_named(name)
         for example in read_labelled(data, columns):
             renamed = replace(
                 example,
@@ -65,54 +74,51 @@ def read_collections(sets: Sequence[Path], columns: Columns = USUAL_COLUMNS) -> 
             )
             if examples.setdefault(example.path.resolve(), renamed) is not renamed:
                 raise DataError(f"{example.path}: belongs to two of the sets; name each set once")
-    return _spelt_alike(sorted(examples.values(), key=lambda example: example.name))
+    ordered = sorted(examples.values(), key=lambda example: example.name)
+    spelling = _spellings(example.label for example in ordered)
+    return [replace(example, label=spelling[example.label]) for example in ordered]
 
 
 def read_examples(data: Path, columns: Columns = USUAL_COLUMNS) -> list[Example]:
-    """Return the images of a set, by name: all labelled or, for a plain folder of images, none."""
+    """Return the images of a set, by name: all labelled or, for a plain folder of images, none.
+
+    It logs what it understood: the columns, the classes with their counts, and the split.
+    """
     if not data.exists():
         raise UsageError(f"{data}: no such file or folder")
-    tables = _read_tables(data if data.is_dir() else data.parent, columns, data)
-    lesions = {
-        _key(row.image): row.lesion for rows in tables.values() if isinstance(rows, list) for row in rows if row.lesion
-    }
-    if path := data if data.is_file() else _only_label_file(data, tables):
-        if isinstance(rows := tables[path], DataError):
-            raise rows
-        examples = _from_label_file(path, rows, lesions, columns)
-    elif collections := _collections(data, columns):
+    root = data if data.is_dir() else data.parent
+    sheets, labelled, unused = _tables(data, root, columns)
+    if not labelled and (collections := _collections(data, columns)):
         return read_collections(collections, columns)
-    elif columns.label:
+    if columns.image and unused and not sheets:
+        raise unused[0]
+    if columns.label and not labelled:
         raise DataError(f"{data}: no label file has a column called {columns.label}; check --label-column")
-    else:
-        examples = _from_folders(data, lesions)
-    if columns.lesion and not lesions:
+    if columns.lesion and not any(sheet.lesions for sheet in sheets):
         raise DataError(f"{data}: no table has lesion ids in a column called {columns.lesion}; check --lesion-column")
-    for other, fault in tables.items():
-        if isinstance(fault, DataError) and not isinstance(fault, NoImageColumnError):
-            log.warning("%s is not used for lesion ids: %s", other.name, fault)
-    if columns.attributes:
-        examples = _with_attributes(examples, [rows for rows in tables.values() if isinstance(rows, list)], columns)
-    return sorted(examples, key=lambda example: example.name)
+    index, metadata = ImageIndex(root), None
+    if sheets:
+        from edge_uq.data.metadata import Metadata
 
-
-def read_unlabelled(folder: Path) -> list[Example]:
-    """Every image under a folder, whatever its subfolders are called."""
-    if not folder.is_dir():
-        raise UsageError(f"{folder}: no such folder")
-    examples = [Example(path, path.relative_to(folder).as_posix()) for path in find_images(folder)]
-    if not examples:
-        raise DataError(f"{folder}: no images found")
+        metadata = Metadata(index, sheets, labelled)
+    labels = metadata.labels() if metadata and labelled else _folder_labels(index)
+    if not labelled and (sheets or unused) and labels and all(map(_STORAGE_FOLDER.search, set(labels.values()))):
+        raise _no_labels(sheets[0], columns) if sheets else unused[0]
+    examples = _examples(index, labels, metadata, columns)
+    if labels:
+        sources = ({} if labelled else {"labels": ["the folders"]}) | (metadata.sources if metadata else {})
+        _log_understood(labelled.table.name if labelled else data, sources, examples)
     return examples
 
 
-def class_key(name: str) -> str:
-    """Return what two names share when they mean the same class. Every comparison of class names goes through here.
-
-    Letter case and outer spaces do not count. Nor does the Unicode form: macOS writes an accented letter as two
-    characters, and spreadsheets as one.
-    """
-    return unicodedata.normalize("NFC", unicodedata.normalize("NFD", name.strip()).casefold())
+def read_unlabelled(folder: Path) -> list[Example]:
+    """Return every photograph under a folder, whatever its subfolders are called."""
+    if not folder.is_dir():
+        raise UsageError(f"{folder}: no such folder")
+    examples = [Example(folder / name, name) for name in ImageIndex(folder).names]
+    if not examples:
+        raise DataError(f"{folder}: no images found")
+    return examples
 
 
 def class_numbers(examples: Sequence[Example], classes: Sequence[str]) -> Integers:
@@ -121,130 +127,109 @@ def class_numbers(examples: Sequence[Example], classes: Sequence[str]) -> Intege
     return np.array([places.get(class_key(example.label), -1) for example in examples], np.int64)
 
 
-def _read_tables(folder: Path, columns: Columns, data: Path) -> dict[Path, list[Row] | DataError]:
-    """Every table in the folder: the ISIC challenges keep lesion ids apart from the labels."""
-    paths = [entry for entry in visible_entries(folder) if entry.suffix.lower() in (".csv", ".tsv") and entry.is_file()]
-    tables: dict[Path, list[Row] | DataError] = {}
-    for path in dict.fromkeys([*paths, *[data] * data.is_file()]):
-        try:
-            tables[path] = read_rows(path, columns)
-        except DataError as error:
-            tables[path] = error
-    return tables
+def _tables(data: Path, root: Path, columns: Columns) -> tuple[list["Sheet"], "Sheet | None", list[DataError]]:
+    """Return the tables in the set's folder, the one that holds its labels, and why any other file is not used.
+
+    Every table counts, since the ISIC challenges keep lesion ids apart from the labels.
+    """
+    named = data if data.is_file() else None
+    if not (named or table_files(root)):
+        return [], None, []
+    from edge_uq.data.metadata import NoImageColumnError, read_sheets
+
+    sheets, faults = read_sheets(root, columns, named)
+    offered = [sheet for sheet in sheets if sheet.path == named or not named]
+    labelled = [sheet for sheet in offered if sheet.labels]
+    for path, fault in faults.items():
+        unrelated = isinstance(fault, NoImageColumnError)
+        # Unless another is named, a table that cannot be read may be the one that was meant.
+        if path == named or not (named or unrelated or path.suffix.lower() in (".xls", ".ods")):
+            raise fault
+        if not (unrelated and labelled):
+            log.warning("%s is not used: %s", path.name, fault)
+    if len(labelled) > 1:
+        listed = format_names(sheet.table.name.removeprefix(f"{root}/") for sheet in labelled)
+        raise DataError(f"{root}: several label files or sheets ({listed}); name one file, with one sheet of labels")
+    if not labelled and (unclear := [sheet for sheet in offered if named or not sheet.is_metadata]):
+        raise _no_labels(unclear[0], columns)
+    return sheets, next(iter(labelled), None), list(faults.values())
 
 
-def _with_attributes(examples: list[Example], tables: list[list[Row]], columns: Columns) -> list[Example]:
-    cells: dict[str, list[tuple[str, ...]]] = defaultdict(list)
-    for row in (row for rows in tables for row in rows):
-        cells[_key(row.image)].append(row.attributes)
-
-    def attributes(example: Example) -> tuple[str, ...]:
-        parts = example.name.split("/")
-        tails = [_key(str(example.path.absolute())), *(_key("/".join(parts[start:])) for start in range(len(parts)))]
-        rows = [row for tail in tails for row in cells.get(tail, ())]
-        return tuple(next((row[i] for row in rows if row[i]), "") for i in range(len(columns.attributes)))
-
-    return [replace(example, attributes=attributes(example)) for example in examples]
+def _no_labels(sheet: "Sheet", columns: Columns) -> DataError:
+    return DataError(
+        f"{sheet.table.name}: no labels in one-hot columns or under {format_names(columns.choices()[1])}; "
+        f"give --label-column with one of its columns ({format_names(filter(None, sheet.table.header), 30)})"
+    )
 
 
 def _collections(root: Path, columns: Columns) -> list[Path]:
     """Return the subfolders that hold images, if they are labelled sets of their own and not classes."""
     folders = [entry for entry in visible_entries(root) if entry.is_dir()]
-    tables = (rows for folder in folders for rows in _read_tables(folder, columns, folder).values())
-    if not any(isinstance(rows, list) and len({row.label for row in rows} - {""}) > 1 for rows in tables):
-        return []
-    return [folder for folder in folders if next(find_images(folder), None)]
+    for folder in filter(table_files, folders):
+        from edge_uq.data.metadata import read_sheets
+
+        if any(sheet.labels.tell_classes_apart() for sheet in read_sheets(folder, columns)[0]):
+            return [folder for folder in folders if next(find_images(folder), None)]
+    return []
 
 
-def _only_label_file(folder: Path, tables: dict[Path, list[Row] | DataError]) -> Path | None:
-    labelled, unclear = [], []
-    for path, rows in tables.items():
-        if isinstance(rows, NoImageColumnError):
-            rows = []
-        if isinstance(rows, DataError):
-            raise rows
-        if any(row.label for row in rows):
-            labelled.append(path)
-        elif not any(row.lesion for row in rows):
-            # It may have been meant as labels: if nothing else is, its own error will say what it lacks.
-            unclear.append(path)
-    if len(labelled) > 1:
-        raise DataError(f"{folder}: several label files ({format_names(path.name for path in labelled)}); name one")
-    return next(iter(labelled + unclear), None)
+def _folder_labels(index: ImageIndex) -> dict[int, str]:
+    """Return the class of each image that has one: its first folder that is not a split."""
+    if not index.names:
+        raise DataError(f"{index.root}: no images found")
+    folders = [name.rpartition("/")[0] for name in index.names]
+    classes = {one: next((part for part in one.split("/") if not split_named(part)), "") for one in set(folders)}
+    known = known_labels(set(classes.values()))
+    labels = {image: label for image, folder in enumerate(folders) if known[label := classes[folder]]}
+    if labels:
+        outside = [name for image, name in enumerate(index.names) if image not in labels]
+        warn_left_out(index.root, "images are in no class folder", outside)
+    return labels
 
 
-def _key(name: str) -> str:
-    """An image's name as people write it: any letter case, either slash, with or without its extension."""
-    path = PurePosixPath(class_key(name.replace("\\", "/")))
-    return str(path.with_suffix("") if path.suffix in IMAGE_SUFFIXES else path)
-
-
-def _from_label_file(path: Path, rows: list[Row], lesions: dict[str, str], columns: Columns) -> list[Example]:
-    if not any(row.label for row in rows):
-        raise DataError(
-            f"{path}: no labels in one-hot columns or under {format_names(columns.choices()[1])}; give --label-column"
+def _examples(
+    index: ImageIndex, labels: dict[int, str], metadata: "Metadata | None", columns: Columns
+) -> list[Example]:
+    """Return the labelled images by name or, where there are no labels, all of them."""
+    groups, splits = (metadata.groups(), metadata.splits()) if metadata else ({}, {})
+    attributes = [metadata.attribute(name) if metadata else {} for name in columns.attributes]
+    spelling = _spellings(labels.values())
+    examples, moved = [], []
+    for image in sorted(labels or range(len(index.names)), key=index.names.__getitem__):
+        name = index.names[image]
+        by_folder = folder_split(name.rpartition("/")[0])
+        if (split := splits.get(image, by_folder)) != by_folder and by_folder:
+            moved.append(name)
+        cells = tuple(own.get(image, "") for own in attributes) if attributes else ()
+        label = spelling[labels[image]] if labels else ""
+        examples.append(Example(index.root / name, name, label, groups.get(image, ""), split, "", cells))
+    if moved:
+        log.warning(
+            "%s: %d images lie in another split's folder, and follow the split column: %s",
+            *(index.root, len(moved), format_names(moved)),
         )
-    root = path.parent
-    files: dict[str, list[Path]] = defaultdict(list)
-    for file in (found := list(find_images(root))):
-        parts = file.relative_to(root).parts
-        for tail in {_key("/".join(parts[start:])) for start in range(len(parts))} | {_key(str(file.absolute()))}:
-            files[tail].append(file)
-    examples: dict[Path, Example] = {}
-    missing, conflicts = [], []
-    for row in (row for row in rows if row.label):
-        matches = files.get(_key(row.image), [])
-        if len(matches) > 1:
-            matches = [file for file in matches if file.as_posix().endswith(row.image)] or matches
-        # Some downloads of HAM10000 hold every image twice.
-        if not all(filecmp.cmp(matches[0], other, shallow=False) for other in matches[1:]):
-            raise DataError(f"{path}, line {row.line}: {row.image} could be {format_names(matches)}; give its path")
-        if not matches:
-            missing.append(row.image or f"line {row.line}")
-            continue
-        file = matches[0]
-        name = file.relative_to(root)
-        lesion = row.lesion or lesions.get(_key(row.image), "")
-        example = Example(file, name.as_posix(), row.label, lesion, _GIVEN_SPLITS.get(name.parts[0].lower(), ""))
-        if (earlier := examples.setdefault(file, example)).label != row.label:
-            conflicts.append(f"line {row.line}: {row.image} is both {earlier.label} and {row.label}")
-    if conflicts:
-        raise DataError(
-            f"{path}: {len(conflicts)} rows conflict with earlier ones ({format_names(conflicts, 20)}); keep one label"
-        )
-    if not examples:
-        raise DataError(
-            f"{path}: none of its images ({format_names(missing)}) is under {root}; put the file beside them"
-        )
-    _left_out(path, "rows have no image", missing)
-    _left_out(path, "rows have no label", [row.image or f"line {row.line}" for row in rows if not row.label])
-    named = {file for row in rows for file in files.get(_key(row.image), ())}
-    _left_out(path, "images have no row", [file.relative_to(root).as_posix() for file in found if file not in named])
-    return list(examples.values())
+    return examples
 
 
-def _from_folders(root: Path, lesions: dict[str, str]) -> list[Example]:
-    examples = []
-    for example in read_unlabelled(root):
-        *folders, file = example.name.split("/")
-        given = _GIVEN_SPLITS.get(folders[0].lower(), "") if folders else ""
-        label = next(iter(folders[bool(given) :]), "")
-        examples.append(Example(example.path, example.name, label, lesions.get(_key(file), ""), given))
-    labelled = [example for example in examples if example.label]
-    if labelled:
-        _left_out(root, "images are in no class folder", [example.name for example in examples if not example.label])
-    return _spelt_alike(labelled) or examples
+def _spellings(labels: Iterable[str]) -> dict[str, str]:
+    """Return for each label the first spelling of its class."""
+    first: dict[str, str] = {}
+    return {
+        label: first.setdefault(class_key(plain_value(label)), unicodedata.normalize("NFC", label))
+        for label in dict.fromkeys(labels)
+    }
 
 
-def _spelt_alike(examples: list[Example]) -> list[Example]:
-    """Return the examples with each class spelt as its first image has it."""
-    spelling: dict[str, str] = {}
-    return [
-        replace(one, label=spelling.setdefault(class_key(one.label), unicodedata.normalize("NFC", one.label)))
-        for one in examples
-    ]
-
-
-def _left_out(source: Path, what: str, names: Iterable[str]) -> None:
-    if listed := list(names):
-        log.warning("%s: %d %s and are left out: %s", source, len(listed), what, format_names(listed))
+def _log_understood(source: Path | str, columns: dict[str, list[str]], examples: Sequence[Example]) -> None:
+    kinds = [kind for kind in ("images", "labels", "lesions", "patients", "the split") if kind in columns]
+    classes = sorted(Counter(example.label for example in examples).items())
+    given = Counter(example.given_split for example in examples)
+    splits = [f"{split or 'in none'} {given[split]}" for split in ("train", "val", "test", "") if given[split]]
+    log.info(
+        "%s: %s; %d images: %s; split: %s",
+        source,
+        ", ".join(f"{kind} from {' and '.join(columns[kind])}" for kind in kinds),
+        len(examples),
+        format_names((f"{label} {count}" for label, count in classes), 30),
+        ", ".join(splits) if any(given) else "none given",
+    )

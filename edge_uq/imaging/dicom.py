@@ -1,13 +1,20 @@
 """Single-frame DICOM images, through pydicom."""
 
-from typing import BinaryIO
+import io
+from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 from PIL import Image
 
 from edge_uq.errors import ImageError, MissingExtraError, too_many_pixels
 
+if TYPE_CHECKING:
+    from pydicom import Dataset
+
 MAGIC_END = 132
+# Each gives a pixel's height and then its width. The first that is present counts.
+_PIXEL_SHAPES = ("PixelAspectRatio", "PixelSpacing", "ImagerPixelSpacing", "NominalScannedPixelSpacing")
+_MAX_ASPECT = 10
 
 
 def is_dicom(start: bytes) -> bool:
@@ -15,9 +22,9 @@ def is_dicom(start: bytes) -> bool:
 
 
 def decode(file: BinaryIO, max_pixels: int) -> Image.Image:
+    """Return the picture with square pixels. Its `info` holds its colour profile, or says that it is Display P3."""
     try:
         import pydicom
-        from pydicom.pixels.processing import apply_color_lut
     except ModuleNotFoundError as error:
         raise MissingExtraError("pydicom", "dicom") from error
 
@@ -30,8 +37,41 @@ def decode(file: BinaryIO, max_pixels: int) -> Image.Image:
         raise too_many_pixels(max_pixels)
     if dataset.PixelRepresentation:
         raise ImageError("signed pixels have no known range; save it as an ordinary picture")
+    image = _with_square_pixels(_self_describing_jpeg(dataset) or _from_pixel_array(dataset), dataset)
+    described = [dataset, *dataset.get("OpticalPathSequence", ())]
+    profile = next(filter(None, (one.get("ICCProfile") for one in described)), image.info.get("icc_profile"))
+    space = next(filter(None, (one.get("ColorSpace") for one in described)), "SRGB")
+    if not profile and space not in ("SRGB", "DISPLAYP3"):
+        raise ImageError(f"its colour space is {space}, and it holds no profile of that; save it as sRGB")
+    image.info |= {"icc_profile": profile, "display_p3": not profile and space == "DISPLAYP3"}
+    return image
+
+
+def _self_describing_jpeg(dataset: "Dataset") -> Image.Image | None:
+    """Return an ordinary colour JPEG as its own markers describe it, which cameras get right more often than the tag.
+
+    A JPEG with no such marker is taken for YCbCr by its decoder. Where the tag says RGB, it is left to pydicom.
+    """
+    from pydicom import encaps, uid
+
+    lossy = dataset.file_meta.TransferSyntaxUID in (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit)
+    if not (lossy and dataset.SamplesPerPixel == 3 and dataset.BitsStored == 8):
+        return None
+    frame = next(encaps.generate_frames(dataset.PixelData, number_of_frames=1))
+    jpeg = Image.open(io.BytesIO(frame), formats=["JPEG"])
+    if jpeg.size != (dataset.Columns, dataset.Rows):
+        raise ImageError(f"its JPEG is {jpeg.width} x {jpeg.height}, unlike its Columns and Rows; export it again")
+    components = bytes(layer[0] for layer in getattr(jpeg, "layer", ()))
+    marked = "jfif" in jpeg.info or "adobe_transform" in jpeg.info or components == b"RGB"
+    return jpeg if marked or dataset.PhotometricInterpretation != "RGB" else None
+
+
+def _from_pixel_array(dataset: "Dataset") -> Image.Image:
+    from pydicom import uid
+    from pydicom.pixels.processing import apply_color_lut
+
     # GDCM is for the lossless JPEGs. Ordinary ones go through the decoder that all others do.
-    if dataset.file_meta.TransferSyntaxUID == pydicom.uid.JPEGBaseline8Bit:
+    if dataset.file_meta.TransferSyntaxUID == uid.JPEGBaseline8Bit:
         dataset.pixel_array_options(decoding_plugin="pillow")
     try:
         # pydicom has already turned YBR into RGB here, though the tag still says YBR.
@@ -43,6 +83,17 @@ def decode(file: BinaryIO, max_pixels: int) -> Image.Image:
         bits = 8 * pixels.itemsize
     if bits != 8 or pixels.dtype != np.uint8:
         pixels = np.rint(pixels * np.float32(255 / (2**bits - 1))).astype(np.uint8)
-    image = Image.fromarray(255 - pixels if dataset.PhotometricInterpretation == "MONOCHROME1" else pixels)
-    image.info["icc_profile"] = dataset.get("ICCProfile")
-    return image
+    return Image.fromarray(255 - pixels if dataset.PhotometricInterpretation == "MONOCHROME1" else pixels)
+
+
+def _with_square_pixels(image: Image.Image, dataset: "Dataset") -> Image.Image:
+    """Shrink the side that is sampled more finely, so that the picture claims no detail that it lacks."""
+    groups = dataset.get("SharedFunctionalGroupsSequence", ())
+    described = [dataset, *(measures for group in groups for measures in group.get("PixelMeasuresSequence", ()))]
+    shapes = (one[tag].value for tag in _PIXEL_SHAPES for one in described if tag in one and one[tag].VM == 2)
+    # Some writers put zeros for "not known".
+    aspect = next((float(height) / float(width) for height, width in shapes if height and width), 1)
+    if not 1 / _MAX_ASPECT <= aspect <= _MAX_ASPECT:
+        raise ImageError(f"its pixel aspect ratio of {aspect:g} cannot be right; save it with square pixels")
+    size = max(1, round(image.width / max(aspect, 1))), max(1, round(image.height * min(aspect, 1)))
+    return image if size == image.size else image.resize(size, Image.Resampling.LANCZOS)

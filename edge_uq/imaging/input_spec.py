@@ -15,6 +15,8 @@ Size = tuple[int, int]
 Box = tuple[int, int, int, int]
 """(left, top, right, bottom) in pixels. The right and bottom edges are not included."""
 
+_MAX_RESIZED_SIDE = 8192
+
 
 class Fit(StrEnum):
     """How a frame of any shape is brought to the input's shape."""
@@ -43,10 +45,10 @@ class Surround(StrEnum):
 
 
 class Placement(NamedTuple):
-    source: Box
-    """The part of the frame that is shown."""
+    source: tuple[float, float, float, float]
+    """The part of the frame that is shown, as (left, top, right, bottom). An edge may lie within a pixel."""
     size: Size
-    """What that part is resized to. It is centred on black where it is smaller than the input."""
+    """What that part is resized to. It is centred on the fill where it is smaller than the input."""
 
 
 class Framing(NamedTuple):
@@ -77,6 +79,47 @@ FRAMINGS = {
     Fit.SQUASH: Framing(_squash, "resize all of it, whatever its shape, to"),
     Fit.PAD: Framing(_pad, "resize all of it, keeping its shape, and centre it on black in"),
 }
+
+
+class ResizeThenCrop(FrozenModel):
+    """The geometry of torchvision, timm and transformers: resize the whole frame, and then cut out the centre.
+
+    They round in different places, and half a pixel's shift can move a probability by more than 0.01.
+    """
+
+    height: int = Field(gt=0)
+    width: int = Field(gt=0)
+    """With `height`, what the resized frame covers (crop), becomes (squash) or fits within (pad)."""
+    round_size: bool = False
+    """The resized frame's free side is rounded, as in timm's own resizing. Otherwise it is rounded down."""
+    round_offset: bool = True
+    """The cut's corner is rounded, halves to even, as in torchvision. Otherwise it is rounded down."""
+
+    def steps(self, frame: Size, target: Size, fit: Fit) -> tuple[Size, Box]:
+        """Return the size of the resized frame, and the part of that which is cut out."""
+        resized = [self.width, self.height]
+        if fit is not Fit.SQUASH:
+            held = int((frame[0] * self.height > frame[1] * self.width) == (fit is Fit.CROP))
+            free = frame[1 - held] * resized[held] / frame[held]
+            resized[1 - held] = max(1, round(free) if self.round_size else int(free))
+        width, height = map(min, resized, target)
+        left, top = (
+            round(spare / 2) if self.round_offset else spare // 2 for spare in (resized[0] - width, resized[1] - height)
+        )
+        return (resized[0], resized[1]), (left, top, left + width, top + height)
+
+    def place(self, frame: Size, target: Size, fit: Fit) -> Placement:
+        resized, (left, top, right, bottom) = self.steps(frame, target, fit)
+        x0, x1 = (edge * frame[0] / resized[0] for edge in (left, right))
+        y0, y1 = (edge * frame[1] / resized[1] for edge in (top, bottom))
+        return Placement((x0, y0, x1, y1), (right - left, bottom - top))
+
+    def instruction(self, fit: Fit) -> str:
+        how = {Fit.CROP: "keeping its shape, to cover", Fit.SQUASH: "whatever its shape, to"}
+        return (
+            f"resize all of it, {how.get(fit, 'keeping its shape, to fit within')} {self.height} rows of {self.width} "
+            "pixels, and cut out or pad its centre to"
+        )
 
 
 class Normalisation(FrozenModel):
@@ -111,6 +154,12 @@ class InputSpec(FrozenModel):
     surround: Surround = Surround.IGNORE
     normalisation: Normalisation | None = None
     """The exported graphs apply it themselves. Formats 1 and 2 did not record it."""
+    two_steps: ResizeThenCrop | None = None
+    """Where it is given, it places the frame, in the way that `fit` names."""
+    fill: tuple[int, int, int] = (0, 0, 0)
+    """The colour of any padding."""
+    reduced_decoding: bool = True
+    """A large JPEG may be decoded at a fraction of its size, which is faster and a little softer."""
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -124,23 +173,35 @@ class InputSpec(FrozenModel):
 
     def place(self, frame: Size) -> Placement:
         """Return which part of a frame of this size is shown, and how large."""
+        if self.two_steps:
+            return self.two_steps.place(frame, (self.width, self.height), self.fit)
         return FRAMINGS[self.fit].place(frame, (self.width, self.height))
 
     def resize(self, frame: Image.Image) -> Image.Image:
         """Return the part of the frame that is shown, at its size in the input, and not yet padded."""
+        resampling = Image.Resampling[self.interpolation.name]
+        if self.two_steps:
+            resized, cut = self.two_steps.steps(frame.size, (self.width, self.height), self.fit)
+            # One step rounds a few levels otherwise, and is for a sliver whose resized whole would fill the memory.
+            if max(resized) <= _MAX_RESIZED_SIDE:
+                return frame.resize(resized, resampling).crop(cut)
         source, size = self.place(frame.size)
-        return frame.resize(size, Image.Resampling[self.interpolation.name], box=source)
+        return frame.resize(size, resampling, box=source)
 
     def instructions(self) -> str:
         """Return the steps from a picture to the input image, as a sentence."""
         field = "cut off any black or white rows and columns around the field of view, " * (self.surround == "crop")
         antialiasing = "" if self.interpolation is Interpolation.NEAREST else "antialiasing "
+        steps = self.two_steps.instruction(self.fit) if self.two_steps else FRAMINGS[self.fit].instruction
+        fill = f" Pad with the colour {self.fill}." * any(self.fill)
         return (
-            f"Turn the picture upright, {field}{FRAMINGS[self.fit].instruction} {self.height} rows of {self.width} "
-            f"pixels, with Pillow's {antialiasing}{self.interpolation} filter or its equal."
+            f"Turn the picture upright, {field}{steps} {self.height} rows of {self.width} "
+            f"pixels, with Pillow's {antialiasing}{self.interpolation} filter or its equal.{fill}"
         )
 
     def __str__(self) -> str:
         field = " of the field of view" * (self.surround is Surround.CROP)
-        framing = f"{self.height}x{self.width} px, {self.fit}{field}, {self.interpolation}"
+        first = self.two_steps or self
+        cut = f" (the centre of {first.height}x{first.width})" * ((first.height, first.width) != self.shape[:2])
+        framing = f"{self.height}x{self.width} px{cut}, {self.fit}{field}, {self.interpolation}"
         return f"{framing}, {self.normalisation}" if self.normalisation else framing

@@ -67,7 +67,7 @@ def load_input_image(
         # Pillow scrambles some rotated TIFFs when it opens them by path, so it always gets a file object.
         with io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as file:
             # Twice the input's size keeps the final filter in charge of sharpness.
-            decoded = _decode(file, None if region else 2 * max(spec.height, spec.width))
+            decoded = _decode(file, 2 * max(spec.height, spec.width) if spec.reduced_decoding and not region else None)
             framed = _framed(decoded, spec, region, path)
             if decoded.reduction > 1 and framed.magnification * decoded.reduction > 1:
                 return _framed(_decode(file, None), spec, region, path)  # A small field of view needs every pixel.
@@ -79,6 +79,12 @@ def load_input_image(
     except Exception as error:  # Decoders raise nearly every built-in type on damaged data.
         cause = getattr(error, "strerror", None) or f"the image is damaged or ends early ({error}); copy it again"
         raise ImageError(f"{path or 'image'}: {cause}") from error
+
+
+def load_picture(path: Path) -> Image.Image:
+    """Return a readable file's whole picture at its own size: upright, opaque and in RGB."""
+    with path.open("rb") as file:
+        return _opaque(_eight_bit(_decode(file, None).image)).convert("RGB")
 
 
 def source_path(source: ImageSource) -> str | None:
@@ -118,7 +124,8 @@ def _decode(file: BinaryIO, min_side: int | None) -> _Decoded:
     if not start:
         raise ImageError("the file is empty; copy it again")
     if dicom.is_dicom(start):
-        return _Decoded(dicom.decode(file, MAX_PIXELS))
+        picture = dicom.decode(file, MAX_PIXELS)
+        return _Decoded(picture, 1, _quantisation(picture))
     if heic.is_heic(start):
         return _Decoded(heic.decode(file, MAX_PIXELS))
     try:
@@ -161,8 +168,9 @@ def _framed(decoded: _Decoded, spec: InputSpec, region: Box | None, path: str | 
     pixels = heic.p3_to_srgb(pixels) if display_p3 else pixels
     (left, top, right, bottom), (width, height) = spec.place(image.size)
     if pixels.shape != spec.shape:
-        room = (spec.height - height, spec.width - width, 0)
-        pixels = np.pad(pixels, [(spare // 2, spare - spare // 2) for spare in room])
+        padded, row, column = np.full(spec.shape, spec.fill, np.uint8), spec.height - height, spec.width - width
+        padded[row // 2 : row // 2 + height, column // 2 : column // 2 + width] = pixels
+        pixels = padded
     magnification = max(width / (right - left), height / (bottom - top)) / decoded.reduction
     frame = (image.width * decoded.reduction, image.height * decoded.reduction)
     return InputImage(pixels, path, frame, magnification, decoded.quantisation)

@@ -46,6 +46,8 @@ class Interceptor(TorchFunctionMode):
         if func is functional.scaled_dot_product_attention:
             names = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
             return self._attention(**dict(zip(names, args, strict=False)), **kwargs)
+        if func in (torch.squeeze, Tensor.squeeze):
+            return _squeeze(*args, **kwargs)
         if func is functional.linear:
             self.features = args[0]
         elif func is functional.conv2d:
@@ -69,3 +71,11 @@ class Interceptor(TorchFunctionMode):
         # Attending to an identity matrix gives the weights themselves, which is what the dropout acts on.
         identity = torch.eye(value.shape[-2], dtype=value.dtype, device=value.device).expand(*value.shape[:-2], -1, -1)
         return self.dropout(attend(query, key, identity, **rest), dropout_p, channelwise=False) @ value
+
+
+def _squeeze(input: Tensor, *dims: int | Sequence[int], dim: int | Sequence[int] | None = None) -> Tensor:
+    """Name the axes that go, which leaves the batch alone: in a graph it would go too whenever it is one."""
+    given = [*dims, *([] if dim is None else [dim])]
+    asked = [axis for one in given for axis in (one if isinstance(one, Sequence) else [one])] or range(input.ndim)
+    ones = [axis for axis in asked if input.ndim and isinstance(input.shape[axis], int) and input.shape[axis] == 1]
+    return input.squeeze(ones) if ones else input

@@ -51,10 +51,11 @@ class MaskedNetwork(nn.Module):
             return self(torch.from_numpy(views), *map(torch.from_numpy, masks))[0].numpy()
 
     def varies(self) -> bool:
-        views = torch.linspace(0, 255, math.prod(self.input_spec.shape)).view(1, *self.input_spec.shape)
+        views = torch.linspace(0, 255, math.prod(self.input_spec.shape)).view(self.input_spec.shape)
+        views = torch.stack([views, views])  # A network may squeeze away a batch of one.
         with torch.no_grad():
             return not torch.equal(
-                self(views)[0], self(views, *(torch.zeros(1, *spec.shape) for spec in self.masks))[0]
+                self(views)[0], self(views, *(torch.zeros(2, *spec.shape) for spec in self.masks))[0]
             )
 
     def by_view(

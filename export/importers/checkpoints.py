@@ -1,113 +1,243 @@
-"""Networks from timm or torchvision checkpoints, and from timm models on the Hugging Face hub. No code in them runs."""
+"""Networks from timm or torchvision checkpoints. Every tensor in the file is used, or is named."""
 
-import pickle
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+import logging
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
+import numpy as np
 import timm
 import torch
 import torchvision
 from torch import Tensor, nn
 
 from edge_uq.errors import ExportError, UsageError, first_line
-from edge_uq.export.importers.description import ModelDescription
+from edge_uq.export.importers.checkpoint_files import Checkpoint, read_checkpoint
+from edge_uq.export.importers.class_names import stored_class_names
+from edge_uq.export.importers.description import DEFAULT_SIZE, Loaded, ModelDescription
 from edge_uq.progress import format_names
-from edge_uq.training.networks import timm_model
 
-_HOLDERS = ("state_dict", "model_state_dict", "model")
+log = logging.getLogger(__name__)
 
+# What a training loop keeps for itself, and no network reads.
+_TRAINING_RECORD = re.compile(
+    r"(\w+_)?(optim(i[sz]ers?)?|sched(ulers?)?|loss(es)?|criterion|callbacks|loops|history|metrics?|rng|random|seed"
+    r"|epochs?|steps?|iter(ation)?s?|lr|acc(uracy)?\d?|prec\d|auc|auroc|f1|n_averaged|num_updates|initted)"
+    r"(_(states?|state_dict|dict|fn|func|function|weights?|history))?|best_score|(class|pos)_weights?"
+)
+_STORED_AS = {
+    "mean": ("mean", "norm_mean", "image_mean", "img_mean"),
+    "std": ("std", "norm_std", "image_std", "img_std"),
+    "size": ("img_size", "image_size", "input_size", "val_crop_size", "imgsz"),
+    "interpolation": ("interpolation",),
+    "crop": ("crop_pct", "eval_crop_ratio"),
+}
+# The options of timm's training script that change the network and not its tensors, and its constructors' names.
+_TIMM_ARGUMENTS = {"gp": "global_pool", "bn_eps": "bn_eps", "drop": "drop_rate"}
+_RESCALING = ("googlenet", "inception_v3")
 
-@dataclass(frozen=True)
-class Loaded:
-    module: nn.Module
-    published: ModelDescription = field(default_factory=ModelDescription)
-    """What its source says about it."""
-
-
-def from_hub(name: str, dropout: float | None) -> Loaded:
-    """`name` is hf-hub:OWNER/MODEL, or a folder that holds such a model's files."""
-    source = f"local-dir:{name}" if Path(name).is_dir() else name
-    try:
-        module = timm.create_model(source, pretrained=True, drop_rate=dropout)
-    except Exception as error:  # The hub's client has error types of its own.
-        raise ExportError(f"{name}: cannot be loaded as a timm model: {first_line(error)}") from error
-    config: dict[str, Any] = module.pretrained_cfg  # type: ignore[assignment]
-    crop, classes = min(config.get("crop_pct") or 1, 1), config.get("label_names") or None
-    return Loaded(module, replace(_published(config), crop=crop, classes=classes))
-
-
-def from_checkpoint(
-    path: Path, arch: str, classes: int, size: int | tuple[int, int] | None, dropout: float | None
-) -> Loaded:
-    """`arch` is timm's name or torchvision's; `timm:` or `torchvision:` before it says whose."""
-    weights, faults = _weights(path), []
-    for library, outputs, loaded in _candidates(arch, classes, size, dropout):
-        wanted = loaded.module.state_dict()
-        # Wrappers such as DataParallel put their own name before every key.
-        prefixes = [key.removesuffix(next(iter(wanted))) for key in weights if key.endswith(next(iter(wanted)))]
-        prefix = min(prefixes, key=len, default="")
-        own = {key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)}
-        unlike = [
-            f"{key} is {_shape(own.get(key))} in the file and {_shape(wanted.get(key))} in the network"
-            for key in wanted | own
-            if _shape(own.get(key)) != _shape(wanted.get(key)) and not key.endswith("num_batches_tracked")
-        ]
-        if not unlike:
-            loaded.module.load_state_dict(wanted | own)
-            return loaded
-        if outputs == classes:
-            faults.append(
-                (
-                    len(unlike),
-                    f"{library}'s {arch.rpartition(':')[2]} with {classes} classes: {format_names(unlike, 2)}",
-                )
-            )
-    if not faults:
-        raise UsageError(f"neither timm nor torchvision has a classifier called {arch}")
-    raise ExportError(f"{path}: does not fit {min(faults)[1]}; check --arch and --classes")
+_Weights = dict[str, Tensor]
 
 
-def _candidates(
-    arch: str, classes: int, size: int | tuple[int, int] | None, dropout: float | None
-) -> Iterator[tuple[str, int, Loaded]]:
-    library, _, name = arch.rpartition(":")
+def from_checkpoint(path: Path, asked: ModelDescription) -> Loaded:
+    """Return the network. `asked.arch` is timm's name or torchvision's; `timm:` or `torchvision:` says whose."""
+    checkpoint = read_checkpoint(path)
+    published = _published(checkpoint)
+    described = replace(asked.over_published(published), arch=_architecture(path, checkpoint, asked.arch))
+    if missing := sorted({"arch", "classes"} - described.given()):
+        raise UsageError(f"{path}: this checkpoint needs {' and '.join(f'--{name}' for name in missing)}")
+    classes, fitting, faults = len(described.class_names()), {}, []
     for outputs in (classes, 1) if classes == 2 else (classes,):
-        try:
-            if library in ("", "timm") and timm.is_model(name):
-                module = timm_model(name, outputs, size, dropout)
-                yield "timm", outputs, Loaded(module, _published(module.pretrained_cfg))  # type: ignore[arg-type]
-            if library in ("", "torchvision") and name in torchvision.models.list_models(torchvision.models):
-                rate = {} if dropout is None else {"dropout": dropout}
-                yield "torchvision", outputs, Loaded(torchvision.models.get_model(name, num_classes=outputs, **rate))
-        except (TypeError, ValueError, RuntimeError) as error:
-            if library or not timm.is_model(name):
-                raise UsageError(f"{arch} cannot be built as asked: {first_line(error)}") from error
-
-
-def _published(config: dict[str, Any]) -> ModelDescription:
-    return ModelDescription(size=tuple(config["input_size"][-2:]), mean=config["mean"], std=config["std"])
-
-
-def _weights(path: Path) -> dict[str, Tensor]:
-    try:
-        if path.suffix.lower() == ".safetensors":
-            return safetensors.torch.load_file(path)
-        stored = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
+        for library, module in _candidates(described, outputs, checkpoint):
+            sets = _weight_sets(checkpoint.tensors, wanted := module.state_dict())
+            if whole := [prefix for prefix, unlike in sets.items() if not unlike]:
+                fitting[library] = module, wanted, whole
+            elif outputs == classes:
+                unlike = min(sets.values(), key=len)
+                faults.append((len(unlike), f"{library}'s {_name(described)}", format_names(unlike, 2)))
+        if fitting:
+            break
+    if not fitting and not faults:
+        raise UsageError(f"neither timm nor torchvision has a classifier called {described.arch}")
+    if not fitting:
+        _, network, unlike_text = min(faults)
         raise ExportError(
-            f"{path}: holds more than weights, or is no checkpoint, and loading it could run code; "
-            "save model.state_dict() alone"
-        ) from error
-    except Exception as error:  # Damaged archives raise nearly every built-in type.
-        raise ExportError(f"{path}: not a checkpoint that can be read: {first_line(error)}") from error
-    if isinstance(stored, Mapping):
-        stored = next((stored[key] for key in _HOLDERS if isinstance(stored.get(key), Mapping)), stored)
-        if weights := {str(key): value for key, value in stored.items() if isinstance(value, Tensor)}:
-            return weights
-    raise ExportError(f"{path}: holds no state dict, on its own or under {', '.join(_HOLDERS)}")
+            f"{path}: does not fit {network} with {classes} classes: {unlike_text}; check --arch and --classes, "
+            "or export a network with layers of its own from Python"
+        )
+    if "torchvision" in fitting and _name(described) in _RESCALING and asked.transform_input is None:
+        raise UsageError(
+            f"{path}: does not record the transform_input switch of torchvision's {_name(described)}, which rescales "
+            "the input. Give --transform-input if it started from torchvision's pretrained weights, and "
+            "--no-transform-input if it did not"
+        )
+    # The library whose network takes the most tensors comes first.
+    library, (module, wanted, prefixes) = max(fitting.items(), key=lambda item: len(item[1][1]))
+    sets_of = {prefix: _under(checkpoint.tensors, prefix, wanted) for prefix in prefixes}
+    module.load_state_dict(wanted | _chosen(path, sets_of, asked.weights))
+    read = {name for field in ("mean", "std") if getattr(published, field) for name in _STORED_AS[field]}
+    taken = {prefix + key for prefix in prefixes for key in wanted} | read
+    check_unused(path, [name for name in checkpoint.tensors if name not in taken], asked.ignore_tensor or ())
+    return Loaded(module, published, _usual(module) if library == "timm" else ModelDescription())
+
+
+def check_unused(source: Path | str, names: Iterable[str], ignored: Sequence[str]) -> None:
+    """Refuse tensors that the network did not take, unless they are a training loop's or the user has named them."""
+    records: dict[str, None] = {}
+    unexplained = []
+    for name in names:
+        parts = name.split(".")
+        if name.endswith("num_batches_tracked") or any(fnmatchcase(f".{name}.", f"*.{one}.*") for one in ignored):
+            continue
+        if found := [n for n, part in enumerate(parts) if _TRAINING_RECORD.fullmatch(part)]:
+            records[".".join(parts[: found[0] + 1])] = None
+        else:
+            unexplained.append(name)
+    if unexplained:
+        raise ExportError(
+            f"{source}: the network has no place for {format_names(unexplained, 8)}, so its answers might not be "
+            "yours. Export the whole module from Python, which keeps them. If they play no part in a prediction, or "
+            "are a normalisation that you give as --mean and --std, name each with --ignore-tensor"
+        )
+    if records:
+        log.info("%s: left out as records of its training: %s", source, format_names(records, 20))
+
+
+def _name(described: ModelDescription) -> str:
+    return (described.arch or "").rpartition(":")[2]
+
+
+def _stored(checkpoint: Checkpoint, keys: Iterable[str], fits: Callable[[Any], object]) -> Any:
+    """Return the first of the file's settings that has one of these names, and a value that `fits`."""
+    values = (record.get(key) for record in checkpoint.settings for key in keys)
+    plain = (
+        np.squeeze(value.tolist()).tolist() if isinstance(value, Tensor | np.ndarray) else value for value in values
+    )
+    return next(filter(fits, plain), None)
+
+
+def _published(checkpoint: Checkpoint) -> ModelDescription:
+    """Return the class names and the preprocessing that were stored with the weights."""
+
+    def numbers(kind: type, *lengths: int) -> Callable[[Any], bool]:
+        return lambda one: (
+            isinstance(one, list | tuple) and len(one) in lengths and all(isinstance(n, kind) for n in one)
+        )
+
+    size = _stored(checkpoint, _STORED_AS["size"], lambda one: isinstance(one, int) or numbers(Integral, 2, 3)(one))
+    sides = size if isinstance(size, Sequence) else (size, size)
+    sides = sides[:2] if sides[-1] == 3 else sides[-2:]
+    crop = _stored(checkpoint, _STORED_AS["crop"], lambda one: isinstance(one, Real) and one)
+    if size and (resized := _stored(checkpoint, ["val_resize_size"], lambda one: isinstance(one, int))):
+        crop = sides[0] / resized
+    return ModelDescription(
+        classes=stored_class_names(*checkpoint.settings),
+        size=(sides[0], sides[1]) if size else None,
+        crop=crop,
+        interpolation=_stored(checkpoint, _STORED_AS["interpolation"], lambda one: isinstance(one, str) and one),
+        mean=_stored(checkpoint, _STORED_AS["mean"], numbers(Real, 3)),
+        std=_stored(checkpoint, _STORED_AS["std"], numbers(Real, 3)),
+    )
+
+
+def _architecture(path: Path, checkpoint: Checkpoint, asked: str | None) -> str | None:
+    """Return the architecture. Some differ in no tensor's shape, so the file's word on it is not passed over."""
+
+    def is_known(name: object) -> bool:
+        return isinstance(name, str) and (timm.is_model(name) or name in torchvision.models.list_models())
+
+    stored = _stored(checkpoint, ("arch", "architecture", "model", "model_name"), is_known)
+    if stored and asked and stored.partition(".")[0] != asked.rpartition(":")[2].partition(".")[0]:
+        raise UsageError(f"{path}: was saved from {stored}, but --arch says {asked}; leave out --arch")
+    return asked or stored
+
+
+def _candidates(described: ModelDescription, outputs: int, checkpoint: Checkpoint) -> Iterator[tuple[str, nn.Module]]:
+    library, _, name = (described.arch or "").rpartition(":")
+    switched = described.transform_input is not None
+    if switched and (name not in _RESCALING or library == "timm"):
+        raise UsageError(f"--transform-input is a switch of torchvision's {' and '.join(_RESCALING)} alone")
+    in_timm = library in ("", "timm") and timm.is_model(name) and not switched
+    try:
+        if in_timm:
+            yield "timm", timm.create_model(name, num_classes=outputs, **_timm_options(described, checkpoint))
+        if library in ("", "torchvision") and name in torchvision.models.list_models(torchvision.models):
+            options: dict[str, Any] = {} if described.dropout is None else {"dropout": described.dropout}
+            if name in _RESCALING:
+                auxiliary = any(re.search(r"(^|\.)(aux1|AuxLogits)\.", key) for key in checkpoint.tensors)
+                options |= {
+                    "aux_logits": auxiliary,
+                    "init_weights": False,
+                    "transform_input": described.transform_input,
+                }
+            if name.startswith("vit_"):
+                options["image_size"] = described.input_spec().height
+            yield "torchvision", torchvision.models.get_model(name, num_classes=outputs, **options)
+    except (TypeError, ValueError, RuntimeError) as error:
+        if library or not in_timm:
+            raise UsageError(f"{described.arch} cannot be built as asked: {first_line(error)}") from error
+
+
+def _timm_options(described: ModelDescription, checkpoint: Checkpoint) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    for record in (record for record in checkpoint.settings if "gp" in record or "model_kwargs" in record):
+        options |= {name: record[key] for key, name in _TIMM_ARGUMENTS.items() if record.get(key) is not None}
+        # What the file says is data: it may shape the network, and may not name a file or a hub model to load.
+        extra = record["model_kwargs"] if isinstance(record.get("model_kwargs"), Mapping) else {}
+        options |= {key: one for key, one in extra.items() if not re.search("pretrained|checkpoint|cache|classes", key)}
+    if described.dropout is not None:
+        options["drop_rate"] = described.dropout
+    defaults = timm.get_pretrained_cfg(_name(described).partition(".")[0])
+    return options | ({"img_size": described.size} if described.size and defaults and defaults.fixed_input_size else {})
+
+
+def _usual(module: nn.Module) -> ModelDescription:
+    """Return the preprocessing that timm's training would have given this architecture."""
+    config: dict[str, Any] = module.pretrained_cfg  # type: ignore[assignment]
+    size = tuple(config.get("input_size", (DEFAULT_SIZE,) * 2)[-2:])
+    return ModelDescription(size=size, mean=config["mean"], std=config["std"], interpolation=config["interpolation"])
+
+
+def _weight_sets(tensors: _Weights, wanted: _Weights) -> dict[str, list[str]]:
+    """Return each prefix under which the network's first tensor lies, with what does not fit there.
+
+    A holder such as `state_dict` and a wrapper such as DataParallel put their own names before every key.
+    """
+    first = next(iter(wanted))
+    prefixes = [key.removesuffix(first) for key in tensors if f".{key}".endswith(f".{first}")]
+    return {
+        prefix: [
+            f"{key} is {_shape(tensors.get(prefix + key))} in the file and {_shape(tensor)} in the network"
+            for key, tensor in wanted.items()
+            if _shape(tensors.get(prefix + key)) != _shape(tensor) and not key.endswith("num_batches_tracked")
+        ]
+        for prefix in prefixes or [""]
+    }
+
+
+def _under(tensors: _Weights, prefix: str, wanted: _Weights) -> _Weights:
+    return {key: tensors[prefix + key] for key in wanted if prefix + key in tensors}
+
+
+def _chosen(path: Path, sets: dict[str, _Weights], choice: str | None) -> _Weights:
+    """Return the only set of weights, or the one that `choice` names by its whole key or a part of it."""
+    named = {prefix.removesuffix(".") or "top": weights for prefix, weights in sets.items()}
+    if choice in named:
+        return named[choice]
+    offered = [weights for name, weights in named.items() if choice is None or f".{choice}." in f".{name}."]
+    if not offered:
+        raise UsageError(f"{path}: holds no weights called {choice}; give --weights one of {format_names(named, 8)}")
+    first, *others = offered
+    if any(not torch.equal(first[key], other[key]) for other in others for key in first.keys() & other.keys()):
+        raise UsageError(
+            f"{path}: holds several sets of weights ({format_names(named, 8)}); choose the one that you evaluate "
+            "with --weights"
+        )
+    return first
 
 
 def _shape(tensor: Tensor | None) -> str:

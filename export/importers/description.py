@@ -1,18 +1,23 @@
 """What an owner, or a model's own files, say about a network that was trained elsewhere."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from torch import nn
 
 from edge_uq.data.datasets import class_key
 from edge_uq.errors import UsageError, check_integer
-from edge_uq.imaging.input_spec import Fit, InputSpec, Interpolation, Normalisation, Surround
+from edge_uq.export.importers.class_names import settled_classes
+from edge_uq.imaging.input_spec import Fit, InputSpec, Interpolation, Normalisation, ResizeThenCrop, Surround
 from edge_uq.views import ViewRanges
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 DEFAULT_SIZE = 224
+PREPROCESSING = ("size", "fit", "interpolation", "crop", "mean", "std", "channels")
 
 
 @dataclass(frozen=True)
@@ -20,7 +25,11 @@ class ModelDescription:
     """None means that nothing was said. docs/own-models.md gives each field's meaning and default."""
 
     classes: Sequence[str] | None = None
+    rename: Mapping[str, str] | None = None
     arch: str | None = None
+    weights: str | None = None
+    ignore_tensor: Sequence[str] | None = None
+    transform_input: bool | None = None
     dropout: float | None = None
     size: int | tuple[int, int] | None = None
     """The side, or (height, width)."""
@@ -30,7 +39,10 @@ class ModelDescription:
     std: Sequence[float] | None = None
     channels: str | None = None
     crop: float | None = None
-    """The share of the input image's side that the plain view shows."""
+    """The share of the resized frame's side that is cut out of its centre."""
+    two_steps: ResizeThenCrop | None = None
+    """The exact geometry, where it was measured. It takes the place of `crop`."""
+    fill: tuple[int, int, int] | None = None
     upright: bool | None = None
     views: ViewRanges | None = None
     features: str | None = None
@@ -45,6 +57,26 @@ class ModelDescription:
         """Return this description, with what it leaves open taken from `defaults`."""
         return replace(defaults, **{name: getattr(self, name) for name in self.given()})
 
+    def over_published(self, published: "ModelDescription") -> "ModelDescription":
+        """Return this description over what the model's source says. Class names that differ are refused."""
+        merged = self.over(published)
+        reframed = {"size", "crop"} & set(self.departures(published))
+        classes = settled_classes(self.classes, published.classes, self.rename or {})
+        return replace(merged, classes=classes, two_steps=None if reframed else merged.two_steps)
+
+    def departures(self, other: "ModelDescription") -> list[str]:
+        """Return the fields of the preprocessing that both descriptions set, and set differently."""
+
+        def same(ours: Any, theirs: Any) -> bool:
+            if isinstance(ours, str):
+                return bool(ours == theirs)
+            return np.size(ours) in (1, np.size(theirs)) and np.allclose(ours, theirs, rtol=1e-4, atol=1e-6)
+
+        shared = self.given() & other.given()
+        return [
+            name for name in PREPROCESSING if name in shared and not same(getattr(self, name), getattr(other, name))
+        ]
+
     def class_names(self) -> tuple[str, ...]:
         names = () if isinstance(self.classes, str) else tuple(str(name).strip() for name in self.classes or ())
         if len(names) < 2 or not all(names) or len(set(map(class_key, names))) < len(names):
@@ -52,19 +84,28 @@ class ModelDescription:
         return names
 
     def input_spec(self) -> InputSpec:
-        size = DEFAULT_SIZE if self.size is None else self.size
-        sides = tuple(size) if isinstance(size, Sequence) else (size, size)
+        said = self.over(USUAL)
+        sides: Any = tuple(said.size) if isinstance(said.size, Sequence) else (said.size, said.size)
         if len(sides) != 2:
-            raise UsageError(f"size must be one number, or (height, width), not {size!r}")
+            raise UsageError(f"size must be one number, or (height, width), not {said.size!r}")
         for side in sides:
             check_integer("size", side, 16, 1024)
+        if not (self.two_steps or 0.5 <= (said.crop or 0) <= 1):
+            raise UsageError(f"crop must lie between 0.5 and 1, not {said.crop}")
+        # The margin keeps 224 / (224 / 232) at 232. The rounding is timm's, and for a square also torchvision's.
+        height, width = (math.floor(side / (said.crop or 1) + 1e-9) for side in sides)
+        fit = Fit.named(str(said.fit))
+        usual = ResizeThenCrop(height=height, width=width, round_size=height != width or fit is Fit.PAD)
         return InputSpec(
             height=int(sides[0]),
             width=int(sides[1]),
-            fit=Fit.named(self.fit or Fit.CROP),
-            interpolation=Interpolation.named(self.interpolation or Interpolation.LANCZOS),
+            fit=fit,
+            interpolation=Interpolation.named(str(said.interpolation)),
             surround=Surround.MASK,
             normalisation=self.normalisation(),
+            two_steps=self.two_steps or usual,
+            fill=self.fill or (0, 0, 0),
+            reduced_decoding=False,
         )
 
     def normalisation(self) -> Normalisation:
@@ -81,12 +122,15 @@ class ModelDescription:
         return Normalisation.model_validate({**numbers, "channels": self.channels or "rgb"})
 
     def view_ranges(self) -> ViewRanges:
-        """Return the given ranges, or mild changes to the plain view. A lesion has no way up; other subjects may."""
-        crop = 1 if self.crop is None else self.crop
-        if not 0.5 <= crop <= 1:
-            raise UsageError(f"crop must lie between 0.5 and 1, not {crop}")
-        return self.views or ViewRanges(
-            scale=(0.8 * crop**2, 1.2 * crop**2),
+        """Return the given ranges, or mild changes to the plain view. A lesion has no way up; other subjects may.
+
+        The plain view has the middle scale, and must be the input image itself, so given scales are centred on 1.
+        """
+        if self.views:
+            middle = sum(self.views.scale) / 2
+            return self.views.model_copy(update={"scale": tuple(scale / middle for scale in self.views.scale)})
+        return ViewRanges(
+            scale=(0.8, 1.2),
             rotation=10 if self.upright else 180,
             shift=0.03,
             flip_horizontal=True,
@@ -96,3 +140,29 @@ class ModelDescription:
             saturation=0.1,
             hue=0.01,
         )
+
+
+USUAL = ModelDescription(
+    size=DEFAULT_SIZE,
+    fit=Fit.CROP,
+    interpolation=Interpolation.BILINEAR,
+    crop=1,
+    mean=IMAGENET_MEAN,
+    std=IMAGENET_STD,
+    channels="rgb",
+)
+"""What is assumed where nothing is said: torchvision's Resize and CenterCrop, and ImageNet's statistics."""
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A network, with what its source knows about it."""
+
+    network: nn.Module | Path
+    """A module, or an ONNX file."""
+    published: ModelDescription = ModelDescription()
+    """What its source says."""
+    usual: ModelDescription = ModelDescription()
+    """What is only likely, from its architecture."""
+    transform: Callable[[Any], Any] | None = None
+    """The owner's own preprocessing, from which `published` was measured."""

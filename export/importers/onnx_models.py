@@ -1,7 +1,9 @@
 """A user's ONNX classifier, made ready for a bundle. Its dropout is gone, so it serves `tta` and `single`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -17,9 +19,10 @@ from edge_uq.export.dropout.masked_network import MAX_FEATURES, VARIANCE_FLOOR
 from edge_uq.export.dropout.probing import EARLY_STAGES, is_feature_map
 from edge_uq.export.graph.editing import OPSET, OUTPUTS, RANDOM, Builder, as_model, needed, replace_nodes
 from edge_uq.export.graph.from_torch import folded
+from edge_uq.export.importers.class_names import stored_class_names
 from edge_uq.export.importers.description import ModelDescription
 from edge_uq.export.importers.output_kind import MIN_PROBABILITY, OutputKind
-from edge_uq.imaging.input_spec import InputSpec
+from edge_uq.imaging.input_spec import InputSpec, Normalisation
 from edge_uq.progress import format_names
 
 _PREFIX = "own/"
@@ -43,31 +46,53 @@ class OnnxClassifier:
         if len(inputs) != 1 or len(graph.output) != 1:
             raise ExportError(f"{path}: has {len(inputs)} inputs and {len(graph.output)} outputs; it needs one of each")
         self._input, tensor = inputs[0].name, inputs[0].type.tensor_type
-        self._batch, *rest = [dim.dim_value for dim in tensor.shape.dim] or [0]
-        self._planes_first = rest[:1] == [3]
-        sides = rest[1:] if self._planes_first else rest[:-1]
-        if tensor.elem_type != TensorProto.FLOAT or len(rest) != 3 or 3 not in (rest[0], rest[-1]):
+        # A size that is left open is 0 here, and so is each of four where the file gives no shape.
+        self._batch, *rest = [max(dim.dim_value, 0) for dim in tensor.shape.dim] or [0] * 4
+        layouts = [first for first in (True, False) if len(rest) == 3 and rest[0 if first else -1] == 3]
+        self._layouts = layouts or [first for first in (True, False) if len(rest) == 3 and not rest[0 if first else -1]]
+        if tensor.elem_type != TensorProto.FLOAT or not self._layouts:
             raise ExportError(f"{path}: its input must be float32, (N, 3, height, width) or (N, height, width, 3)")
-        self.size = (sides[0], sides[1]) if min(sides) > 0 else None
+        self._planes_first = self._layouts[0]
+        self._sides = rest[1:] if self._planes_first else rest[:-1]
+        self.published = ModelDescription(
+            classes=stored_class_names({entry.key: entry.value for entry in self._model.metadata_props}),
+            size=(self._sides[0], self._sides[1]) if all(self._sides) else None,
+        )
+
+    def _original(self, spec: InputSpec, normalisation: Normalisation) -> Callable[[Floats], Floats]:
+        """Return the file as a function from views to its output, (V, outputs).
+
+        Where the file leaves its layout open, a trial run settles it. One that squeezes may need two images at once.
+        """
+        session, (mean, std) = open_session(self._path, CPU), normalisation.in_levels()
+
+        def run(views: Floats, planes_first: bool, batch: int) -> Floats:
+            planes = (views.transpose(0, 3, 1, 2)[:, normalisation.order] - mean) / std
+            given = planes if planes_first else planes.transpose(0, 2, 3, 1)
+            rows = [session.run(None, {self._input: one[None].repeat(batch, 0)})[0] for one in given]
+            return np.stack([row.reshape(batch, -1)[0] for row in rows])
+
+        faults = []
+        for planes_first, batch in product(self._layouts, [self._batch] if self._batch else [1, 2]):
+            try:
+                run(np.zeros((1, *spec.shape), np.float32), planes_first, batch)
+            except Exception as error:  # ONNX Runtime's errors share no narrower base.
+                faults.append(error)
+            else:
+                self._planes_first = planes_first
+                return partial(run, planes_first=planes_first, batch=batch)
+        raise BackendError(f"{self._path}: does not run at {spec.height}x{spec.width} px: {faults[0]}") from faults[0]
 
     def network(self, described: ModelDescription) -> ExportedNetwork:
         """Return the file as a graph from views to logits, features and statistics."""
         spec, normalisation, classes = described.input_spec(), described.normalisation(), len(described.class_names())
         features, stages, size = described.features, described.stages or (), f"{spec.height}x{spec.width}"
-        if self.size and self.size != (spec.height, spec.width):
-            raise UsageError(f"{self._path} takes {self.size[0]}x{self.size[1]} px, not {size}")
+        if any(side not in (0, wanted) for side, wanted in zip(self._sides, spec.shape, strict=False)):
+            raise UsageError(
+                f"{self._path} takes {'x'.join(str(side or 'any') for side in self._sides)} px, not {size}"
+            )
+        original, (mean, std) = self._original(spec, normalisation), normalisation.in_levels()
         graph = self._any_batch(spec)
-        session, (mean, std) = open_session(self._path, CPU), normalisation.in_levels()
-
-        def original(views: Floats) -> Floats:
-            planes = (views.transpose(0, 3, 1, 2)[:, normalisation.order] - mean) / std
-            given = planes if self._planes_first else planes.transpose(0, 2, 3, 1)
-            try:
-                rows = [session.run(None, {self._input: one[None].repeat(max(self._batch, 1), 0)})[0] for one in given]
-            except Exception as error:  # ONNX Runtime's errors share no narrower base.
-                raise BackendError(f"{self._path}: does not run at {size} px: {error}") from error
-            return np.stack([row[0].ravel() for row in rows])
-
         kind = OutputKind.of(original, spec, classes)
         op, body, scores = Builder(graph, "adapter"), list(graph.node), graph.output[0].name
         shapes = _shapes(graph)
@@ -131,6 +156,8 @@ class OnnxClassifier:
         ]
         del graph.input[:], graph.value_info[:]
         graph.input.append(helper.make_tensor_value_info(self._input, TensorProto.FLOAT, dims))
+        graph.output[0].type.tensor_type.ClearField("shape")
+        _keep_batch_axis(graph, self._batch)
         graph = onnx.compose.add_prefix_graph(folded(graph), _PREFIX)
         for node in (node for node in graph.node if node.op_type == "Dropout"):
             raise ExportError(
@@ -139,6 +166,45 @@ class OnnxClassifier:
         if self._batch > 0:
             _free_batch(graph, self._batch)
         return graph
+
+
+def _keep_batch_axis(graph: onnx.GraphProto, batch: int) -> None:
+    """Stop each Squeeze, and each Reshape to one axis, from taking away a batch of one."""
+
+    def inferred() -> dict[str, list[int]]:
+        described = onnx.shape_inference.infer_shapes(as_model(graph), data_prop=True).graph
+        values = (*described.input, *described.value_info, *described.output)
+        floats = (value for value in values if value.type.tensor_type.elem_type == TensorProto.FLOAT)
+        return {value.name: [dim.dim_value for dim in value.type.tensor_type.shape.dim] for value in floats}
+
+    pictures, changed, before = _reached(graph), False, inferred()
+    shapes = before
+    for node in (node for node in graph.node if pictures.intersection(node.input[:1])):
+        given, vector = shapes.get(node.input[0], []), len(before.get(node.output[0], [0, 0])) <= 1
+        if node.op_type in ("Softmax", "LogSoftmax") and changed and len(given) == 2:
+            del node.attribute[:]  # Its one axis has become the last, which is the default.
+        if len(given) < 2 or given[0] != batch:
+            continue
+        if node.op_type == "Squeeze" and (len(node.input) == 1 or (vector and batch == 1)):
+            # A Reshape, since a Squeeze that is given no axes takes them all.
+            wanted = [0, *(size or -1 for size in given[1:] if size != 1)]
+        elif node.op_type == "Reshape" and vector and batch == 1:
+            wanted = [0, -1]
+        else:
+            continue
+        node.op_type, changed = "Reshape", True
+        node.input[:] = [node.input[0], f"{node.output[0]}.with_batch"]
+        del node.attribute[:]
+        graph.initializer.append(numpy_helper.from_array(np.array(wanted, np.int64), node.input[1]))
+        shapes = inferred()
+
+
+def _reached(graph: onnx.GraphProto) -> set[str]:
+    """Return the tensors that depend on the picture."""
+    reached = {graph.input[0].name}
+    for node in graph.node:
+        reached.update(node.output if reached.intersection(node.input) else ())
+    return reached
 
 
 def _free_batch(graph: onnx.GraphProto, batch: int) -> None:
@@ -164,9 +230,7 @@ def _takes_any_batch(graph: onnx.GraphProto, spec: InputSpec) -> bool:
 
 def _shapes(graph: onnx.GraphProto) -> _Shapes:
     """Of the float tensors that depend on the picture, and whose sizes after the batch are known."""
-    reached = {graph.input[0].name}
-    for node in graph.node:
-        reached.update(node.output if reached.intersection(node.input) else ())
+    reached = _reached(graph)
     described = onnx.shape_inference.infer_shapes(as_model(graph), data_prop=True).graph
     tensors = {value.name: value.type.tensor_type for value in (*described.input, *described.value_info)}
     found = {n: [d.dim_value for d in t.shape.dim] for n, t in tensors.items() if t.elem_type == TensorProto.FLOAT}

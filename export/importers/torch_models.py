@@ -14,6 +14,7 @@ from edge_uq.export.dropout.interception import Interceptor
 from edge_uq.export.dropout.masked_network import MaskedNetwork
 from edge_uq.export.dropout.probing import is_feature_map, probe
 from edge_uq.export.graph.from_torch import to_onnx
+from edge_uq.export.importers.class_names import stored_class_names
 from edge_uq.export.importers.description import ModelDescription
 from edge_uq.export.importers.output_kind import MIN_PROBABILITY, OutputKind
 from edge_uq.imaging.input_spec import Normalisation
@@ -37,6 +38,8 @@ class _Adapter(nn.Module):
         planes = views.permute(0, 3, 1, 2)
         planes = torch.cat(planes.split(1, dim=1)[::-1], dim=1) if self.bgr else planes
         output = _scores(self.body(((planes - self.mean) / self.std).contiguous()))
+        # One score for each image may come without its axis, and a convolution's scores with two more.
+        output = output if output.ndim == 2 else output.reshape(views.shape[0], -1)
         if self.kind.one_column:
             output = torch.cat([1 - output if self.kind.probabilities else 0 * output, output], dim=1)
         return output.clamp(min=MIN_PROBABILITY).log() if self.kind.probabilities else output
@@ -46,7 +49,15 @@ def _scores(output: Any) -> Tensor:
     output = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
     if not isinstance(output, Tensor):
         raise ExportError("the network must return one tensor of class scores, or something that holds it as `logits`")
-    return output[:, None] if output.ndim == 1 else output
+    return output
+
+
+def module_class_names(module: nn.Module) -> tuple[str, ...] | None:
+    """Return the names in a transformers or timm model's config, unless its last layer has since been replaced."""
+    labels = getattr(getattr(module, "config", None), "id2label", None)
+    names = stored_class_names({"id2label": labels}, getattr(module, "pretrained_cfg", {}))
+    widths = [layer.out_features for layer in module.modules() if isinstance(layer, nn.Linear)]
+    return names if names and widths[-1:] == [len(names)] else None
 
 
 def import_module(module: nn.Module, described: ModelDescription, method: Method) -> ExportedNetwork:
@@ -63,7 +74,8 @@ def import_module(module: nn.Module, described: ModelDescription, method: Method
 
     def run(views: Floats) -> Floats:
         with torch.no_grad(), Interceptor(sampled=False):
-            return network(torch.from_numpy(views)).numpy()
+            # Two at a time, since a network may squeeze away a batch of one.
+            return network(torch.from_numpy(views.repeat(2, 0))).numpy()[::2]
 
     network.kind = OutputKind.of(run, spec, classes)
     if sampled and not found.masks:

@@ -8,7 +8,8 @@ from PIL import Image
 
 from edge_uq.data.datasets import read_examples, read_labelled
 from edge_uq.data.grouping import group_images
-from edge_uq.data.label_files import Columns, read_rows
+from edge_uq.data.label_files import USUAL_COLUMNS, Columns
+from edge_uq.data.metadata import read_sheets
 from edge_uq.data.splits import Split, known_splits
 from edge_uq.errors import DataError
 
@@ -118,7 +119,8 @@ def test_a_resaved_copy_is_recognised_and_an_unreadable_file_named(tmp_path, cap
     ],
 )
 def test_real_label_files_give_their_published_counts(real_data, name, rows, classes, melanomas):
-    counts = Counter(row.label for row in read_rows(real_data / "label-files" / name))
+    sheets, _ = read_sheets(real_data / "label-files", USUAL_COLUMNS)
+    counts = Counter(next(sheet for sheet in sheets if sheet.path.name == name).labels.read()[1])
     assert (counts.total(), len(counts), counts["mel"]) == (rows, classes, melanomas)
 
 

@@ -1,3 +1,4 @@
+import csv
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -7,7 +8,6 @@ import pytest
 
 from edge_uq.data.datasets import Example
 from edge_uq.data.grouping import GroupedImage
-from edge_uq.data.label_files import read_rows
 from edge_uq.data.splits import Split, make_split, select
 from edge_uq.errors import DataError
 from edge_uq.training.recipes import FINETUNE
@@ -67,8 +67,8 @@ def test_a_class_too_small_to_split_is_named():
 
 
 def test_no_real_lesion_crosses_the_split(real_data):
-    rows = read_rows(real_data / "label-files" / "HAM10000_metadata.csv")
-    parts = split([GroupedImage(Example(Path(row.image), row.image, row.label), b"", row.lesion) for row in rows])
+    rows = list(csv.reader((real_data / "label-files" / "HAM10000_metadata.csv").read_text().splitlines()))[1:]
+    parts = split([GroupedImage(Example(Path(image), image, dx), b"", lesion) for lesion, image, dx, *_ in rows])
     assert not crossing(parts)
     assert [len(parts[part]) / len(rows) for part in Split] == pytest.approx([0.64, 0.06, 0.1, 0.2], abs=0.005)
     assert counts(parts, "df")[2] >= 19

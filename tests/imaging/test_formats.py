@@ -10,12 +10,12 @@ import pillow_heif
 import pydicom
 import pytest
 from drawn import blob, centre_square
-from PIL import Image
+from PIL import Image, ImageCms
 from pydicom.data import get_testdata_file
 
 from edge_uq import ImageError, UsageError
 from edge_uq.folders import find_images
-from edge_uq.imaging.loading import MAX_FILE_BYTES
+from edge_uq.imaging.loading import MAX_FILE_BYTES, load_picture
 
 PIXELS = np.concatenate([blob("nv", 1, 64)[:32], blob("mel", 1, 64)[32:]])
 
@@ -68,6 +68,76 @@ def test_without_its_extra_a_format_names_the_extra(monkeypatch):
 def test_compressed_dicom_is_read(name):
     expected = pydicom.dcmread(get_testdata_file("SC_rgb_rle.dcm", download=False)).pixel_array
     assert gap(get_testdata_file(name, download=False), expected) < 8
+
+
+def dicom(pixels, photometric="RGB", jpeg=None, **tags):
+    dataset, file = pydicom.Dataset(), io.BytesIO()
+    dataset.SOPClassUID, dataset.SOPInstanceUID = pydicom.uid.VLPhotographicImageStorage, pydicom.uid.generate_uid()
+    dataset.set_pixel_data(pixels, "RGB", 8)
+    if jpeg:
+        dataset.file_meta.TransferSyntaxUID = pydicom.uid.JPEGBaseline8Bit
+        dataset.PixelData = pydicom.encaps.encapsulate([jpeg])
+        dataset["PixelData"].is_undefined_length = True
+    dataset.update({"PhotometricInterpretation": photometric, **tags})
+    dataset.save_as(file, enforce_file_format=True)
+    return file.getvalue()
+
+
+def item(**tags):
+    dataset = pydicom.Dataset()
+    dataset.update(tags)
+    return dataset
+
+
+def saved(kind, **options):
+    Image.fromarray(PIXELS).save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def marked_jpeg(markers):
+    """Pillow starts a YCbCr file with 18 bytes of JFIF, and an RGB one with 16 of Adobe's marker."""
+    jpeg = saved("JPEG", quality=95, subsampling=0, keep_rgb="RGB" in markers)
+    adobe = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x01"
+    changed = {"Adobe YCbCr": jpeg[:2] + adobe + jpeg[20:], "letters RGB": jpeg[:2] + jpeg[18:]}
+    return changed.get(markers, jpeg)
+
+
+@pytest.mark.parametrize("photometric", ["RGB", "YBR_FULL_422"])
+@pytest.mark.parametrize("markers", ["JFIF", "Adobe YCbCr", "Adobe RGB", "letters RGB"])
+def test_a_jpegs_own_markers_give_its_colours_whatever_the_dicom_tag_says(markers, photometric):
+    assert gap(dicom(PIXELS, photometric, marked_jpeg(markers)), PIXELS) < 3
+
+
+@pytest.mark.parametrize(
+    ("tags", "size"),
+    [
+        ({"PixelAspectRatio": [2, 1]}, (32, 64)),
+        ({"PixelAspectRatio": [3, 4]}, (64, 48)),
+        ({"PixelSpacing": [0.01, 0.02]}, (64, 32)),
+        ({"PixelSpacing": [0, 0]}, (64, 64)),
+        ({"SharedFunctionalGroupsSequence": [item(PixelMeasuresSequence=[item(PixelSpacing=[2, 1])])]}, (32, 64)),
+    ],
+)
+def test_oblong_dicom_pixels_are_made_square(tags, size, tmp_path):
+    (tmp_path / "a.dcm").write_bytes(dicom(PIXELS, **tags))
+    assert load_picture(tmp_path / "a.dcm").size == size
+
+
+def test_a_profile_in_the_optical_path_is_applied():
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = srgb.replace(b"rXYZ", b"....").replace(b"bXYZ", b"rXYZ").replace(b"....", b"bXYZ")
+    assert gap(dicom(PIXELS, OpticalPathSequence=[item(ICCProfile=swapped)]), PIXELS[..., ::-1]) < 1
+    with pytest.raises(ImageError, match="colour space is ADOBERGB"):
+        centre_square(dicom(PIXELS, ColorSpace="ADOBERGB"), 32)
+
+
+def test_images_that_a_walk_passes_over_are_counted_and_named(tmp_path, caplog):
+    for name in ("a.mpo", "b.jpg_large", "c", ".d.jpg", "._a.jpg", "e.CR2"):
+        (tmp_path / name).write_bytes(saved("JPEG"))
+    (tmp_path / "model.pt").write_text("no image")
+    assert [path.name for path in find_images(tmp_path)] == ["a.mpo"]
+    assert "4 images" in caplog.text
+    assert caplog.text.rstrip().endswith("left out: .d.jpg, b.jpg_large, c, e.CR2")
 
 
 def test_a_walk_finds_dicom_without_an_extension_and_never_waits_on_a_pipe(tmp_path):

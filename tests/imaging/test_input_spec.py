@@ -4,7 +4,7 @@ from drawn import blob
 from PIL import Image
 from torchvision import transforms
 
-from edge_uq.imaging.input_spec import Fit, InputSpec, Interpolation
+from edge_uq.imaging.input_spec import Fit, InputSpec, Interpolation, ResizeThenCrop
 from edge_uq.imaging.loading import load_input_image
 
 FRAME = blob("nv", 1, 120)[:90]
@@ -34,9 +34,18 @@ def test_pad_keeps_the_whole_frame_and_its_shape():
     assert not padded[52:].any()
 
 
+def test_two_steps_are_torchvisions_resize_and_centre_crop():
+    choices = {"interpolation": "bilinear", "two_steps": ResizeThenCrop(height=45, width=45)}
+    expected = transforms.CenterCrop(38)(transforms.Resize(45)(Image.fromarray(FRAME)))
+    np.testing.assert_array_equal(framed(38, 38, **choices), expected)
+    # The frame is halved to 60 x 45, and the cut starts at 11 and at 3.5, which rounds to 4.
+    assert InputSpec(height=38, width=38, **choices).place((120, 90)) == ((22, 8, 98, 84), (38, 38))
+
+
+@pytest.mark.parametrize("two_steps", [None, ResizeThenCrop(height=23, width=40)])
 @pytest.mark.parametrize("fit", list(Fit))
 @pytest.mark.parametrize("shape", [(1, 900), (900, 1), (1, 1)])
-def test_any_frame_gives_the_inputs_shape(fit, shape):
-    spec = InputSpec(height=20, width=36, fit=fit)
+def test_any_frame_gives_the_inputs_shape(fit, shape, two_steps):
+    spec = InputSpec(height=20, width=36, fit=fit, two_steps=two_steps)
     assert load_input_image(np.full((*shape, 3), 99, np.uint8), spec).pixels.shape == (20, 36, 3)
     assert "20 rows of 36" in spec.instructions()

@@ -11,13 +11,14 @@ from drawn import blob, write_set
 from PIL import Image
 from torch import nn
 from torch.nn import functional
+from torchvision.transforms import v2
 
 from edge_uq import Method, Predictor, UsageError
 from edge_uq.backends.onnx_runtime import CPU, open_session
 from edge_uq.errors import DataError, ExportError
 from edge_uq.export import export, write_standalone
 from edge_uq.sampling.masks import draw_masks
-from edge_uq.views import plain_view, render
+from edge_uq.views import ViewRanges, plain_view, render
 
 CLASSES = ["nv", "mel", "bkl"]
 MEAN, STD = (0.5, 0.4, 0.3), (0.2, 0.3, 0.4)
@@ -301,3 +302,72 @@ def test_an_oblong_squashed_input_reaches_every_graph(as_onnx, clinic, cli, tmp_
     one_file = open_session(write_standalone(bundle.folder, tmp_path / "one.onnx", T=4), CPU)
     expected = list(Predictor(bundle.folder).predict(frame, T=4).probabilities.values())
     assert one_file.run(["probabilities"], {"square": given})[0] == pytest.approx(expected, abs=1e-4)
+
+
+class Squeezes(Handwritten):
+    def forward(self, images):
+        features = functional.adaptive_avg_pool2d(self.late(self.early(images)), 1).squeeze()
+        return self.last(functional.dropout(features, 0.2, self.training))
+
+
+def test_a_module_that_squeezes_a_batch_of_one_gives_its_answers_through_its_own_transform(clinic, tmp_path, caplog):
+    steps = [v2.Resize(37, v2.InterpolationMode.BICUBIC), v2.CenterCrop(32), v2.PILToTensor()]
+    transform = v2.Compose([*steps, v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)])
+    module, options = alive(Squeezes()), {"classes": CLASSES, "transform": transform, "data": clinic, "T": 2}
+    bundle = export(module, tmp_path / "out", **options, views=ViewRanges(scale=(0.5, 1)))
+    # Large enough to be decoded at an eighth of its size, were that allowed.
+    Image.fromarray(blob("mel", 1, 900)[:701]).save(path := tmp_path / "large.jpg")
+    expected = module(transform(Image.open(path))[None]).softmax(0).detach().numpy()
+    assert probabilities(bundle.folder, path) == pytest.approx(expected, abs=1e-4)
+    assert "assumed" not in caplog.text
+    with pytest.raises(UsageError, match="disagrees with the given size, mean"):
+        export(module, tmp_path / "out", **options, size=64, mean=[0.5] * 3, std=STD)
+
+
+def test_a_transform_that_departs_only_on_the_real_images_is_refused(clinic, tmp_path):
+    def transform(picture):
+        return v2.functional.pil_to_tensor((picture.rotate(90) if picture.width == 48 else picture).resize((32, 32)))
+
+    with pytest.raises(ExportError, match=r"\.png: the transform and the bundle .* disagree"):
+        export(Handwritten(), tmp_path / "out", classes=CLASSES, transform=transform, data=clinic)
+
+
+def onnx_file(path, shape, ending="", **metadata):
+    """Three logits, which are the means of the three channels in reverse order."""
+    first = "Identity(x)" if "last" not in str(path) else "Transpose<perm=[0,3,1,2]>(x)"
+    model = onnx.parser.parse_model(f"""<ir_version: 8, opset_import: ["": 17]>
+        own (float[{shape}] x) => (float[] y)
+        <float[3,3,1,1] w = {{0,0,1,0,1,0,1,0,0}}, int64[1] three = {{3}}, int64[3] all = {{0,2,3}}> {{
+            planes = {first}
+            maps = Conv(planes, w)
+            z = GlobalAveragePool(maps)
+            {ending or "y = Flatten(z)"}
+        }}""")
+    onnx.helper.set_model_props(model, metadata)
+    onnx.save(model, path)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "ending"),
+    [
+        ("open", "N,C,H,W", ""),
+        ("open-last", "N,H,W,C", ""),
+        ("half-open", "N,C,32,W", ""),
+        ("squeezed", "N,3,H,W", "y = Squeeze(z)"),
+        ("squeezed-by-axes", "1,3,32,32", "v = Squeeze(z, all) y = Softmax<axis=0>(v)"),
+        ("reshaped", "1,3,32,32", "y = Reshape(z, three)"),
+    ],
+)
+def test_onnx_inputs_may_be_open_and_outputs_may_lose_the_batch(name, shape, ending, tmp_path):
+    bundle = export(onnx_file(tmp_path / f"{name}.onnx", shape, ending), tmp_path / "out", **OPTIONS, method="single")
+    assert probabilities(bundle.folder) == pytest.approx(planes(SQUARE).mean((2, 3))[0].flip(0).softmax(0), abs=1e-5)
+
+
+def test_an_onnx_files_own_class_names_are_used_and_what_is_assumed_is_printed(cli, tmp_path):
+    own = onnx_file(tmp_path / "own.onnx", "N,3,32,32", names="{0: 'nv', 1: 'melanoma', 2: 'bkl'}")
+    clash = cli("export", own, "--classes", "bkl,melanoma,nv", "--out", tmp_path / "out")
+    assert (clash.status, "names its outputs nv, melanoma, bkl" in clash.err) == (2, True)
+    finished = cli("export", own, "--rename", "melanoma=mel", "--std", 1, "--out", tmp_path / "out")
+    assert "say: --fit crop --interpolation bilinear --crop 1 --mean 0.485,0.456,0.406 --channels rgb." in finished.err
+    assert list(Predictor(tmp_path / "out").classes) == CLASSES

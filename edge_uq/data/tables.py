@@ -1,0 +1,141 @@
+"""The cells of a CSV file or a workbook, as text under their columns' names."""
+
+import csv
+import io
+import re
+import unicodedata
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+
+import charset_normalizer
+import pandas as pd
+
+from edge_uq.errors import DataError, first_line
+
+MAX_FILE_BYTES = 32_000_000
+_HEADER_WITHIN = 50
+# Rows may end in a few more separators than the header does.
+_SPARE_COLUMNS = 8
+
+
+def column_key(name: str) -> str:
+    """Return what the spellings of a column's name share: `Image ID`, `image_id` and `imageId` are one."""
+    return re.sub(r"[\s_.-]+", "", unicodedata.normalize("NFKC", name).lower())
+
+
+class Table:
+    """The rows below a header that hold anything."""
+
+    def __init__(self, name: str, cells: pd.DataFrame, code_page: str = "") -> None:
+        """The first row of `cells` is the header, and its index counts the file's lines from 1."""
+        self.name = name
+        self.code_page = code_page
+        """The legacy encoding that the text was taken to be in. Its letters beyond ASCII are a guess."""
+        filled = cells.to_numpy() != ""
+        header = [_trimmed(cell) for cell in cells.iloc[0]]
+        repeats_header = (cells.to_numpy() == cells.to_numpy()[0]).all(axis=1)
+        self._cells = cells[filled.any(axis=1) & ~repeats_header]
+        self.header = header
+        self.lines: list[int] = self._cells.index.tolist()
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def find(self, names: Iterable[str]) -> list[int]:
+        """Return the positions of the columns with these names, in the order of `names`."""
+        keys = list(map(column_key, self.header))
+        found = []
+        for name in names:
+            if keys.count(key := column_key(name)) > 1:
+                raise DataError(f"{self.name}: two columns are named {name}; keep one")
+            found += [keys.index(key)] if key in keys else []
+        return list(dict.fromkeys(found))
+
+    def sample(self, column: int) -> list[str]:
+        """Return the filled cells among 200 that are spread over a column."""
+        return [text for cell in self._cells.iloc[:: len(self) // 200 + 1, column] if (text := _trimmed(cell))]
+
+    def cells(self, column: int, meanings: Callable[[list[str]], Mapping[str, str]] | None = None) -> list[str]:
+        """Return a column's cells. `meanings` is given the different ones, and says what to put for each."""
+        codes, different = pd.factorize(self._cells.iloc[:, column].to_numpy())
+        texts = list(map(_trimmed, different))
+        if meanings:
+            texts = list(map(meanings(texts).__getitem__, texts))
+        return list(map(texts.__getitem__, codes.tolist()))
+
+
+def _trimmed(cell: str) -> str:
+    return cell.strip() if cell.isascii() else unicodedata.normalize("NFC", cell).strip().strip("\ufeff\u200b")
+
+
+def read_tables(path: Path, names: Collection[str]) -> list[Table]:
+    """Return the file's table, or that of each sheet. Its header is the early row that holds most of `names`.
+
+    A file or a sheet with no such row gives no table.
+    """
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise DataError(
+            f"{path}: larger than {MAX_FILE_BYTES // 10**6} MB; keep only the image, label and lesion columns"
+        )
+    keys = set(map(column_key, names))
+    if path.suffix.lower() in (".xls", ".ods", ".numbers"):
+        raise DataError(f"{path}: this kind of workbook is not read; save it as .xlsx or as CSV")
+    return _read_workbook(path, keys) if path.suffix.lower() in (".xlsx", ".xlsm") else _read_csv(path, keys)
+
+
+def _known_names(row: Sequence[str], keys: set[str]) -> int:
+    return len(keys.intersection(map(column_key, row))) if sum(bool(cell.strip()) for cell in row) > 1 else 0
+
+
+def _read_workbook(path: Path, keys: set[str]) -> list[Table]:
+    try:
+        sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=str, na_filter=False, engine="openpyxl")
+    except (OSError, ImportError):
+        raise
+    except Exception as error:  # Damaged archives raise nearly every built-in type.
+        raise DataError(f"{path}: not a workbook that can be read ({first_line(error)}); save it again") from error
+    tables = []
+    for sheet, cells in sheets.items():
+        cells = cells.fillna("").set_axis(cells.index + 1)
+        known = [_known_names(row, keys) for row in cells.head(_HEADER_WITHIN).to_numpy().tolist()]
+        if any(known):
+            name = f"{path}, sheet {sheet}" if len(sheets) > 1 else str(path)
+            tables.append(Table(name, cells.iloc[known.index(max(known)) :]))
+    return tables
+
+
+def _read_csv(path: Path, keys: set[str]) -> list[Table]:
+    if (decoded := charset_normalizer.from_path(path).best()) is None:
+        raise DataError(f"{path}: not text in an encoding that can be told; save it as CSV in UTF-8")
+    code_page = "" if decoded.encoding.startswith(("utf", "ascii")) else decoded.encoding
+    lines = str(decoded).encode().replace(b"\0", b"").splitlines()
+    del decoded
+    try:
+        rows = [
+            (number, separator, next(csv.reader([line.decode()], delimiter=separator, skipinitialspace=True), []))
+            for number, line in enumerate(lines[:_HEADER_WITHIN])
+            for separator in ",;\t|"
+        ]
+        start, separator, header = max(rows, key=lambda row: _known_names(row[2], keys), default=(0, ",", []))
+        if not _known_names(header, keys):
+            return []
+        # Empty lines stand in for those above the header, so that the parser's messages count as the file does.
+        text = io.BytesIO(b"\n".join([b""] * start + lines[start:]))
+        del lines
+        cells = pd.read_csv(
+            text,
+            sep=separator,
+            names=range(len(header) + _SPARE_COLUMNS),
+            dtype=object,
+            na_filter=False,
+            skipinitialspace=True,
+            skip_blank_lines=False,
+            skiprows=start,
+        )
+    except (csv.Error, pd.errors.ParserError) as error:
+        raise DataError(f"{path}: not valid CSV ({first_line(error)}); check its quotes and separators") from error
+    cells.index += start + 1
+    if (overlong := (cells.iloc[:, len(header) :].to_numpy() != "").any(axis=1)).any():
+        line = cells.index[overlong][0]
+        raise DataError(f"{path}, line {line}: more cells than the header has; quote any {separator!r}")
+    return [Table(str(path), cells.iloc[:, : len(header)], code_page)]
