@@ -21,7 +21,8 @@ import importlib, importlib.util, resource, sys, time
 from pathlib import Path
 start = time.perf_counter()
 moved = importlib.util.find_spec("edge_uq.data")
-examples = importlib.import_module("edge_uq.data.datasets" if moved else "edge_uq.datasets").read_labelled(Path(sys.argv[1]))
+datasets = importlib.import_module("edge_uq.data.datasets" if moved else "edge_uq.datasets")
+examples = datasets.read_labelled(Path(sys.argv[1]))
 print(len(examples), time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
 """
 

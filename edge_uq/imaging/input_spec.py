@@ -8,6 +8,7 @@ from PIL import Image
 from pydantic import Field
 
 from edge_uq.arrays import Floats
+from edge_uq.imaging import tensor_resize
 from edge_uq.schema import FrozenModel, StrEnum
 
 Size = tuple[int, int]
@@ -94,6 +95,8 @@ class ResizeThenCrop(FrozenModel):
     """The resized frame's free side is rounded, as in timm's own resizing. Otherwise it is rounded down."""
     round_offset: bool = True
     """The cut's corner is rounded, halves to even, as in torchvision. Otherwise it is rounded down."""
+    as_tensor: bool = False
+    """The levels are rounded as PyTorch's resizing of uint8 tensors rounds them. Otherwise Pillow resizes."""
 
     def steps(self, frame: Size, target: Size, fit: Fit) -> tuple[Size, Box]:
         """Return the size of the resized frame, and the part of that which is cut out."""
@@ -182,8 +185,11 @@ class InputSpec(FrozenModel):
         resampling = Image.Resampling[self.interpolation.name]
         if self.two_steps:
             resized, cut = self.two_steps.steps(frame.size, (self.width, self.height), self.fit)
-            # One step rounds a few levels otherwise, and is for a sliver whose resized whole would fill the memory.
+            # Resized whole, a sliver would fill the memory. It takes the one step below, which rounds otherwise.
             if max(resized) <= _MAX_RESIZED_SIDE:
+                if self.two_steps.as_tensor and self.interpolation in tensor_resize.FILTERS and frame.mode != "CMYK":
+                    pixels = tensor_resize.resize_as_tensor(np.asarray(frame), resized, self.interpolation)
+                    return Image.fromarray(pixels).crop(cut)
                 return frame.resize(resized, resampling).crop(cut)
         source, size = self.place(frame.size)
         return frame.resize(size, resampling, box=source)

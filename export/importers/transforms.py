@@ -166,6 +166,8 @@ def _framing(levels: Callable[[Image.Image], Floats], spec: InputSpec) -> InputS
     free = (0.7 if spec.fit is Fit.PAD else 1.3) * width // 1
     pairs += measured(*((round(3 * (free + more + 0.75)), 3 * height) for more in range(4)))
     spec = nearest(spec, roundings(spec.fit, height, width))
+    assert spec.two_steps is not None
+    spec = nearest(spec, [{}, {"two_steps": spec.two_steps.model_copy(update={"as_tensor": True})}])
     if (gap := _gap(spec, pairs)) > _TOLERANCE:
         raise ExportError(f"the transform and the nearest bundle ({spec}) disagree by {gap:.1f} levels; {_MEND}")
     return spec

@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
+import torch
 from drawn import blob
 from PIL import Image
 from torchvision import transforms
 
 from edge_uq.imaging.input_spec import Fit, InputSpec, Interpolation, ResizeThenCrop
 from edge_uq.imaging.loading import load_input_image
+from edge_uq.imaging.tensor_resize import resize_as_tensor
 
 FRAME = blob("nv", 1, 120)[:90]
 
@@ -32,6 +34,15 @@ def test_pad_keeps_the_whole_frame_and_its_shape():
     np.testing.assert_array_equal(padded[7:52], Image.fromarray(FRAME).resize((60, 45), Image.Resampling.LANCZOS))
     assert not padded[:7].any()
     assert not padded[52:].any()
+
+
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("size", [(17, 23), (90, 77), (131, 200)])
+def test_resizing_as_a_tensor_gives_pytorchs_own_levels(size, interpolation):
+    noise = np.random.default_rng(0).integers(0, 256, (90, 120, 3), np.uint8)
+    planes = torch.from_numpy(noise).permute(2, 0, 1)[None]
+    expected = torch.nn.functional.interpolate(planes, size, mode=interpolation, antialias=True)[0].permute(1, 2, 0)
+    np.testing.assert_array_equal(resize_as_tensor(noise, size[::-1], interpolation), expected)
 
 
 def test_two_steps_are_torchvisions_resize_and_centre_crop():

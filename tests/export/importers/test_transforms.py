@@ -60,20 +60,20 @@ def largest_gap(spec, transform):
 def test_the_derived_spec_gives_the_librarys_own_tensor(name):
     transform = TRANSFORMS[name]()
     own = (lambda frame: transform(np.asarray(frame))) if name == "from a tensor" else transform
-    assert largest_gap(describe_transform(transform).input_spec(), own) < (0.35 if name == "tensor first" else 0.05)
+    assert largest_gap(describe_transform(transform).input_spec(), own) < (0.35 if name == "tensor first" else 0.002)
 
 
 @pytest.mark.parametrize("size", [(64, 64), (48, 80)])
 def test_a_described_crop_is_timms(size):
     described = ModelDescription(size=size, crop=0.9, interpolation="bicubic", mean=MEAN, std=STD)
-    assert largest_gap(described.input_spec(), timms(size)) < 0.05
+    assert largest_gap(described.input_spec(), timms(size)) < 0.002
 
 
 def test_another_size_keeps_the_published_share():
     published = describe_transform(timms(crop_pct=0.8))
     assert (
         largest_gap(ModelDescription(size=96).over_published(published).input_spec(), timms((96, 96), crop_pct=0.8))
-        < 0.05
+        < 0.002
     )
 
 
