@@ -17,10 +17,11 @@ from markdown_tables import table
 
 CLASSES = ["MEL", "NV", "BCC", "AK", "BKL", "DF", "VASC", "SCC"]
 READ = """
-import importlib, importlib.util, resource, sys, time
+import importlib, resource, sys, time
 from pathlib import Path
 start = time.perf_counter()
-moved = importlib.util.find_spec("edge_uq.data")
+import edge_uq
+moved = Path(edge_uq.__path__[0], "data").is_dir()
 datasets = importlib.import_module("edge_uq.data.datasets" if moved else "edge_uq.datasets")
 examples = datasets.read_labelled(Path(sys.argv[1]))
 print(len(examples), time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)

@@ -156,6 +156,8 @@ def _tables(data: Path, root: Path, columns: Columns) -> tuple[list["Sheet"], "S
 
 
 def _no_labels(sheet: "Sheet", columns: Columns) -> DataError:
+    if not len(sheet.table):
+        return DataError(f"{sheet.table.name}: no rows below its header; export it again")
     return DataError(
         f"{sheet.table.name}: no labels in one-hot columns or under {format_names(columns.choices()[1])}; "
         f"give --label-column with one of its columns ({format_names(filter(None, sheet.table.header), 30)})"

@@ -82,11 +82,9 @@ def _mark(cell: str) -> str:
 def _one_hot_columns(table: Table, taken: Collection[int]) -> list[int]:
     """Return the columns of zeros and ones, if they are the greater part: metadata has yes-or-no columns too."""
     others = [n for n, name in enumerate(table.header) if n not in taken and column_key(name) not in _NOT_CLASSES]
-    marks = {column: [mark for mark in map(_mark, table.sample(column)) if mark] for column in others}
-    # A rare class whose column is blank but for its ones may have no cell in the sample.
+    marks = {column: own for column in others if (own := [mark for mark in map(_mark, table.sample(column)) if mark])}
     binary = [column for column, own in marks.items() if 2 * (own.count("0") + own.count("1")) >= len(own)]
-    filled, filled_binary = (sum(bool(marks[column]) for column in group) for group in (others, binary))
-    return binary if filled_binary > 1 and 2 * filled_binary >= filled else []
+    return binary if len(binary) > 1 and 2 * len(binary) >= len(marks) else []
 
 
 def _one_hot_labels(table: Table, columns: list[int]) -> list[str]:

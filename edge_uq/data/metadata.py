@@ -101,13 +101,10 @@ def _split_columns(table: Table) -> list[int]:
     """Return the columns that are named so and name a split, or that name several splits under any other name."""
     found = []
     for column, name in enumerate(table.header):
-        key, cells = column_key(name), set(table.sample(column))
-        if key in _FLAG_COLUMNS or key == "split":
+        key, splits = column_key(name), {split_named(cell) for cell in table.categories(column, 12) if known_id(cell)}
+        named_so = key in _FLAG_COLUMNS or key == "split" or (key in _SPLIT_COLUMNS and any(splits))
+        if named_so or (len(splits) > 1 and all(splits)):
             found.append(column)
-        elif len(cells) < 10:
-            splits = {split_named(cell) for cell in cells if known_id(cell)}
-            if (key in _SPLIT_COLUMNS and any(splits)) or (len(splits) > 1 and all(splits)):
-                found.append(column)
     return found
 
 

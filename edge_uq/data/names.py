@@ -69,5 +69,5 @@ def known_labels(cells: Collection[str]) -> dict[str, str]:
 
 def split_named(name: str) -> str:
     """Return `train`, `val` or `test` for a usual name of one, such as `Training_Set`; otherwise an empty string."""
-    letters = re.sub(r"[\W\d_]+", "", name.lower())
+    letters = re.sub(r"[\W\d_]+", "", plain_value(name))
     return next((split for split, pattern in _SPLIT_NAMES.items() if pattern.fullmatch(letters)), "")

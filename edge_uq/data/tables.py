@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -13,6 +14,8 @@ import pandas as pd
 from edge_uq.errors import DataError, first_line
 
 MAX_FILE_BYTES = 32_000_000
+# The earliest that fits counts, and any bytes fit the last.
+_ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
 _HEADER_WITHIN = 50
 # Rows may end in a few more separators than the header does.
 _SPARE_COLUMNS = 8
@@ -52,8 +55,15 @@ class Table:
         return list(dict.fromkeys(found))
 
     def sample(self, column: int) -> list[str]:
-        """Return the filled cells among 200 that are spread over a column."""
-        return [text for cell in self._cells.iloc[:: len(self) // 200 + 1, column] if (text := _trimmed(cell))]
+        """Return up to 200 of a column's filled cells, spread over its length."""
+        cells = self._cells.iloc[:, column].to_numpy()
+        filled = cells[cells != ""]
+        return [text for cell in filled[:: len(filled) // 200 + 1] if (text := _trimmed(cell))]
+
+    def categories(self, column: int, most: int) -> set[str]:
+        """Return a column's different cells, or none if there are more than `most`."""
+        different = pd.unique(self._cells.iloc[:, column].to_numpy())
+        return set(map(_trimmed, different)) if len(different) <= most else set()
 
     def cells(self, column: int, meanings: Callable[[list[str]], Mapping[str, str]] | None = None) -> list[str]:
         """Return a column's cells. `meanings` is given the different ones, and says what to put for each."""
@@ -105,11 +115,12 @@ def _read_workbook(path: Path, keys: set[str]) -> list[Table]:
 
 
 def _read_csv(path: Path, keys: set[str]) -> list[Table]:
-    if (decoded := charset_normalizer.from_path(path).best()) is None:
-        raise DataError(f"{path}: not text in an encoding that can be told; save it as CSV in UTF-8")
-    code_page = "" if decoded.encoding.startswith(("utf", "ascii")) else decoded.encoding
+    # Left to judge by itself, the library takes a short UTF-8 file with a few odd letters for some code page.
+    readings = list(charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=math.inf))
+    decoded = min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding))
+    code_page = "" if decoded.encoding.startswith("utf") else decoded.encoding
     lines = str(decoded).encode().replace(b"\0", b"").splitlines()
-    del decoded
+    del decoded, readings
     try:
         rows = [
             (number, separator, next(csv.reader([line.decode()], delimiter=separator, skipinitialspace=True), []))

@@ -182,6 +182,12 @@ def test_labels_in_a_legacy_code_page_are_not_guessed(read):
     assert read("image,label,note\na,mel,très foncé\nb,nv,\nc,nv,\n".encode("cp1252")) == ["mel", "nv", "nv"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("label", ["黑色素瘤", "👨\u200d💻 ✅", "меланома"])
+def test_a_short_unicode_file_is_never_taken_for_a_code_page(read, label, encoding):
+    assert read(f"image,label\na,{label}\nb,nv\nc,nv".encode(encoding)) == [label, "nv", "nv"]
+
+
 def test_the_reader_says_what_it_understood(read, caplog):
     caplog.set_level(logging.INFO)
     read(["Image ID,dx,split\na,mel,train\nb,nv,train\nc,nv,test", "image,lesion_id\na,1"])
