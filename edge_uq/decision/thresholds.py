@@ -39,7 +39,7 @@ class MethodCalibration(FrozenModel):
 
     slope: float
     offsets: tuple[float, ...]
-    conformal_thresholds: Annotated[tuple[float, ...], stored_as("set_thresholds")]
+    conformal_thresholds: Annotated[tuple[float, ...], stored_as("set_floors")]
     """A class is in the prediction set when its rescaled probability reaches its threshold."""
     accept_threshold: Annotated[float | None, stored_as("least_confidence")]
     """The confidence that is needed for `accept`; None where no threshold meets the error limit."""
