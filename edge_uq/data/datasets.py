@@ -22,9 +22,12 @@ from edge_uq.progress import format_names
 
 # Tables are read with pandas, which a device does not have, so their modules are imported where they are needed.
 if TYPE_CHECKING:
-    from edge_uq.data.metadata import Metadata, Sheet
+    from edge_uq.data.metadata import Sheet
 
 log = logging.getLogger(__name__)
+
+_ByImage = dict[int, str]
+"""What is said of each image, by its position in an index."""
 
 # Large sets are published in folders such as imgs_part_1.
 _STORAGE_FOLDER = re.compile(r"(?<![a-z])(images?|imgs?|part|batch|input|photos?|jpe?g|png|dicom)(?![a-z])", re.I)
@@ -104,10 +107,14 @@ def read_examples(data: Path, columns: Columns = USUAL_COLUMNS) -> list[Example]
     labels = metadata.labels() if metadata and labelled else _folder_labels(index)
     if not labelled and (sheets or unused) and labels and all(map(_STORAGE_FOLDER.search, set(labels.values()))):
         raise _no_labels(sheets[0], columns) if sheets else unused[0]
-    examples = _examples(index, labels, metadata, columns)
+    groups, splits = (metadata.groups(), metadata.splits()) if metadata else ({}, {})
+    attributes = [metadata.attribute(name) if metadata else {} for name in columns.attributes]
+    source = labelled.table.name if labelled else data
+    sources = ({} if labelled else {"labels": ["the folders"]}) | (metadata.sources if metadata else {})
+    del sheets, labelled, metadata  # A wide table takes more memory than the examples, which can now reuse it.
+    examples = _examples(index, labels, groups, splits, attributes)
     if labels:
-        sources = ({} if labelled else {"labels": ["the folders"]}) | (metadata.sources if metadata else {})
-        _log_understood(labelled.table.name if labelled else data, sources, examples)
+        _log_understood(source, sources, examples)
     return examples
 
 
@@ -175,7 +182,7 @@ def _collections(root: Path, columns: Columns) -> list[Path]:
     return []
 
 
-def _folder_labels(index: ImageIndex) -> dict[int, str]:
+def _folder_labels(index: ImageIndex) -> _ByImage:
     """Return the class of each image that has one: its first folder that is not a split."""
     if not index.names:
         raise DataError(f"{index.root}: no images found")
@@ -190,11 +197,9 @@ def _folder_labels(index: ImageIndex) -> dict[int, str]:
 
 
 def _examples(
-    index: ImageIndex, labels: dict[int, str], metadata: "Metadata | None", columns: Columns
+    index: ImageIndex, labels: _ByImage, groups: _ByImage, splits: _ByImage, attributes: list[_ByImage]
 ) -> list[Example]:
     """Return the labelled images by name or, where there are no labels, all of them."""
-    groups, splits = (metadata.groups(), metadata.splits()) if metadata else ({}, {})
-    attributes = [metadata.attribute(name) if metadata else {} for name in columns.attributes]
     spelling = _spellings(labels.values())
     examples, moved = [], []
     for image in sorted(labels or range(len(index.names)), key=index.names.__getitem__):

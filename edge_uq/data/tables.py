@@ -6,9 +6,11 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 
 import charset_normalizer
+import numpy as np
 import pandas as pd
 
 from edge_uq.errors import DataError, first_line
@@ -27,19 +29,20 @@ def column_key(name: str) -> str:
 
 
 class Table:
-    """The rows below a header that hold anything."""
+    """The rows below a header that hold anything, and do not repeat it."""
 
     def __init__(self, name: str, cells: pd.DataFrame, code_page: str = "") -> None:
         """The first row of `cells` is the header, and its index counts the file's lines from 1."""
         self.name = name
         self.code_page = code_page
         """The legacy encoding that the text was taken to be in. Its letters beyond ASCII are a guess."""
-        filled = cells.to_numpy() != ""
-        header = [_trimmed(cell) for cell in cells.iloc[0]]
-        repeats_header = (cells.to_numpy() == cells.to_numpy()[0]).all(axis=1)
-        self._cells = cells[filled.any(axis=1) & ~repeats_header]
-        self.header = header
-        self.lines: list[int] = self._cells.index.tolist()
+        # Column by column, which copies no more of a large table than it must.
+        columns = [column.to_numpy() for _, column in cells.items()]
+        self.header = [_trimmed(column[0]) for column in columns]
+        filled = np.any([column != "" for column in columns], axis=0)
+        kept = filled & np.any([column != column[0] for column in columns], axis=0)
+        self._columns, self._kept = columns, kept
+        self.lines: list[int] = cells.index[kept].tolist()
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -56,18 +59,18 @@ class Table:
 
     def sample(self, column: int) -> list[str]:
         """Return up to 200 of a column's filled cells, spread over its length."""
-        cells = self._cells.iloc[:, column].to_numpy()
+        cells = self._columns[column][self._kept]
         filled = cells[cells != ""]
         return [text for cell in filled[:: len(filled) // 200 + 1] if (text := _trimmed(cell))]
 
     def categories(self, column: int, most: int) -> set[str]:
         """Return a column's different cells, or none if there are more than `most`."""
-        different = pd.unique(self._cells.iloc[:, column].to_numpy())
+        different = pd.unique(self._columns[column][self._kept])
         return set(map(_trimmed, different)) if len(different) <= most else set()
 
     def cells(self, column: int, meanings: Callable[[list[str]], Mapping[str, str]] | None = None) -> list[str]:
         """Return a column's cells. `meanings` is given the different ones, and says what to put for each."""
-        codes, different = pd.factorize(self._cells.iloc[:, column].to_numpy())
+        codes, different = pd.factorize(self._columns[column][self._kept])
         texts = list(map(_trimmed, different))
         if meanings:
             texts = list(map(meanings(texts).__getitem__, texts))
@@ -119,20 +122,18 @@ def _read_csv(path: Path, keys: set[str]) -> list[Table]:
     readings = list(charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=math.inf))
     decoded = min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding))
     code_page = "" if decoded.encoding.startswith("utf") else decoded.encoding
-    lines = str(decoded).encode().replace(b"\0", b"").splitlines()
+    text = io.TextIOWrapper(io.BytesIO(decoded.output().replace(b"\0", b"")), "utf-8")
     del decoded, readings
     try:
         rows = [
-            (number, separator, next(csv.reader([line.decode()], delimiter=separator, skipinitialspace=True), []))
-            for number, line in enumerate(lines[:_HEADER_WITHIN])
+            (number, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True), []))
+            for number, line in enumerate(islice(text, _HEADER_WITHIN))
             for separator in ",;\t|"
         ]
         start, separator, header = max(rows, key=lambda row: _known_names(row[2], keys), default=(0, ",", []))
         if not _known_names(header, keys):
             return []
-        # Empty lines stand in for those above the header, so that the parser's messages count as the file does.
-        text = io.BytesIO(b"\n".join([b""] * start + lines[start:]))
-        del lines
+        text.seek(0)
         cells = pd.read_csv(
             text,
             sep=separator,
@@ -145,6 +146,7 @@ def _read_csv(path: Path, keys: set[str]) -> list[Table]:
         )
     except (csv.Error, pd.errors.ParserError) as error:
         raise DataError(f"{path}: not valid CSV ({first_line(error)}); check its quotes and separators") from error
+    text.close()
     cells.index += start + 1
     if (overlong := (cells.iloc[:, len(header) :].to_numpy() != "").any(axis=1)).any():
         line = cells.index[overlong][0]
