@@ -129,7 +129,8 @@ def export(
         max_error=max_error,
         sensitivity=sensitivity,
         T=T,
-        precision=precision,
+        # A CPU host runs the symmetric INT8 graph, which is the one that TensorRT takes, slower than FP32.
+        precision=precision or (Precision.FP32 if standalone and source.kind is not Kind.BUNDLE else None),
         engine=engine,
         backend=backend,
     )
