@@ -81,13 +81,14 @@ def assert_broken_in_at_most_a_tenth(broken):
 @pytest.mark.parametrize("photographs", [1, 3])
 def test_the_sensitivity_holds_in_nine_calibrations_of_ten_whatever_the_prevalence(photographs):
     rng, cleared_naevi, missed = np.random.default_rng(photographs), [], {1: [], 3: []}
-    fields = {1: clinic(rng, 20_000), 3: clinic(rng, 8_000, prevalence=[0.3, 0.36, 0.34])}
+    fields = {1: clinic(rng, 20_000, photographs), 3: clinic(rng, 8_000, photographs, [0.3, 0.36, 0.34])}
     for _ in range(200):
         probabilities, labels, lesions = clinic(rng, 1000, photographs)
         fitted = MethodFitter(labels, lesions, CLASSES, POLICY).fit(probabilities, {}, {})
         for times, (probabilities, labels, _) in fields.items():
             cleared = decided(fitted, probabilities) & (probabilities.argmax(axis=1) == 2)
-            missed[times].append(max(cleared[labels == label].mean() for label in (0, 1)))
+            by_any_photograph = [cleared[labels == label].reshape(-1, photographs).any(axis=1) for label in (0, 1)]
+            missed[times].append(max(lesions.mean() for lesions in by_any_photograph))
         cleared_naevi.append(cleared[labels == 2].mean())
     for shares in missed.values():
         assert_broken_in_at_most_a_tenth([share > 0.05 for share in shares])
