@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import paired
 from markdown_tables import table
+from reference import CANCERS
 
 from edge_uq import Method, Predictor, Verdict
 from edge_uq.arrays import Integers
@@ -22,8 +23,11 @@ def statistics(scored: ScoredSets) -> dict[str, Callable[[Integers], float]]:
     mean, single = (scored.known.samples[method].mean(axis=1) for method in (Method.BOTH, Method.SINGLE))
     right, melanoma = mean.argmax(axis=1) == labels, labels == scored.predictor.classes.index("mel")
     confidence, entropy = np.array([(result.confidence, result.entropy) for result in results]).T
+    risk = np.array([result.risk for result in results])
+    cancer = np.isin(np.array(scored.predictor.classes)[labels], CANCERS)
     accepted = np.array([result.verdict is Verdict.ACCEPT for result in results])
     return {
+        "cancer AUROC": lambda i: metrics.auroc(risk[i], cancer[i]),
         "balanced accuracy": lambda i: metrics.balanced_accuracy(right[i], labels[i]),
         "balanced accuracy, single pass": lambda i: paired.METRICS["balanced accuracy"](single[i], labels[i]),
         "accuracy": lambda i: metrics.mean(right[i]),

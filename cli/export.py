@@ -94,7 +94,7 @@ def export(
     from edge_uq.export.importers.description import ModelDescription
     from edge_uq.export.standalone.writer import DEFAULT_SAMPLES, check_target, write_standalone
 
-    source = Source.of(sources or [str(locations.default_run(method or Method.BOTH))])
+    source = Source.of(sources or [str(locations.default_run())])
     method = method or source.default_method
     T = samples if samples is not None else DEFAULT_SAMPLES if standalone else DEFAULT_T
     described = ModelDescription(

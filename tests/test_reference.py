@@ -6,8 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from drawn import centre_square
-from PIL import Image
+from PIL import Image, ImageOps
 
 from edge_uq import Method
 from edge_uq.backends.cuda import BoundSession
@@ -16,6 +15,7 @@ from edge_uq.backends.onnx_runtime import CPU, open_session
 from edge_uq.backends.protocol import Capacity
 from edge_uq.bundle import locations
 from edge_uq.folders import find_images
+from edge_uq.imaging.loading import load_input_image
 from edge_uq.runtime.sampler import Sampler
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "images"
@@ -37,6 +37,11 @@ def test_export_and_infer_work_as_typed(cli, tmp_path, monkeypatch, method, samp
     assert shipped == {path: path.stat().st_mtime for path in shipped}
 
 
+def test_the_shipped_bundle_serves_bsm_too(reference):
+    result = reference.predict(next(find_images(EXAMPLES)), method="bsm")
+    assert (result.method, result.samples, result.calibration) == ("bsm", 1, "measured")
+
+
 @pytest.mark.parametrize("level", [0, 255, "glare"])
 def test_blank_and_glaring_frames_are_finite_and_not_accepted(reference, level):
     frame = np.full((224, 224, 3), 255 if level == "glare" else level, np.uint8)
@@ -49,7 +54,8 @@ def test_blank_and_glaring_frames_are_finite_and_not_accepted(reference, level):
 
 
 def test_the_gpu_graph_agrees_with_the_opencv_path(reference):
-    bundle, square = reference.bundle, centre_square(next(find_images(EXAMPLES)), 224)
+    bundle = reference.bundle
+    square = load_input_image(next(find_images(EXAMPLES)), bundle.manifest.input).pixels
     graph = GpuBatchBackend(BoundSession(open_session(bundle.folder / "sampler-0.onnx", CPU), "cpu"), Capacity(1, 8, 9))
     found, expected = (s.draw(square, [Method.BOTH], 8) for s in (Sampler(bundle, "graph", [graph]), reference.sampler))
     # Logarithms, because the probabilities are saturated.
@@ -69,13 +75,12 @@ def test_full_size_originals_are_familiar(reference, real_data):
     assert flags.sum() <= 4
 
 
-def test_familiar_images_stay_so_when_resized_and_recompressed(reference, real_data):
-    def resaved(name, side, quality):
+def test_familiar_images_stay_so_when_resized_and_recompressed(reference, stopping_images):
+    def resaved(example, factor, quality):
         file = io.BytesIO()
-        with Image.open(real_data / "ham10000" / name) as image:
-            image.resize((side, side)).save(file, "JPEG", quality=quality)
+        with Image.open(example.path) as image:
+            ImageOps.scale(image, factor).save(file, "JPEG", quality=quality)
         return file.getvalue()
 
-    names = list(json.loads((locations.shipped("run") / "run.json").read_text())["split"]["stopping"])[:100]
-    for side, quality in [(224, 70), (180, 85), (500, 75)]:
-        assert flagged(reference, [resaved(name, side, quality) for name in names]).mean() <= 0.1
+    for factor, quality in [(1, 70), (0.8, 85), (2, 75)]:
+        assert flagged(reference, [resaved(one, factor, quality) for one in stopping_images[:100]]).mean() <= 0.1

@@ -6,7 +6,6 @@ from pathlib import Path
 from edge_uq.bundle.manifest import MANIFEST_FILE
 from edge_uq.errors import UsageError
 from edge_uq.folders import visible_entries
-from edge_uq.sampling.methods import Method
 
 MODELS = Path("models")
 
@@ -15,10 +14,6 @@ def shipped(name: str) -> Path:
     package = find_spec("edge_uq.reference")
     assert package and package.origin
     return Path(package.origin).parent / name
-
-
-def shipped_run(bsm: bool) -> Path:
-    return shipped("bsm-run" if bsm else "run")
 
 
 def is_shipped(folder: Path) -> bool:
@@ -30,8 +25,8 @@ def default_bundle() -> Path:
     return _only(MANIFEST_FILE, "bundles", "name one with --model") or shipped("bundle")
 
 
-def default_run(method: Method) -> Path:
-    return _only("run.json", "runs", "name one") or shipped_run(method is Method.BSM)
+def default_run() -> Path:
+    return _only("run.json", "runs", "name one") or shipped("run")
 
 
 def _only(marker: str, kind: str, mend: str) -> Path | None:

@@ -7,10 +7,11 @@ import pytest
 import torch
 from torch_backend import torch_backend
 
-from edge_uq import Method
+from edge_uq import Method, Predictor
 from edge_uq.bundle import locations
-from edge_uq.bundle.manifest import GOLDEN_FILE
-from edge_uq.export.runs import masked_network
+from edge_uq.bundle.manifest import GOLDEN_FILE, Precision
+from edge_uq.export.bundling.options import ExportOptions
+from edge_uq.export.runs import export_runs, masked_network
 from edge_uq.folders import find_images
 from edge_uq.runtime import self_test
 from edge_uq.runtime.sampler import Sampler
@@ -22,6 +23,13 @@ pytestmark = [
 ]
 
 EXAMPLES = list(find_images(Path(__file__).parents[2] / "examples" / "images"))
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    """The shipped run in FP32, since PyTorch runs the network that INT8 was rounded from."""
+    options = ExportOptions(tmp_path_factory.mktemp("shipped") / "fp32", Method.BOTH, precision=Precision.FP32)
+    return Predictor(export_runs([Run.open(locations.shipped("run"))], options).folder, "cpu")
 
 
 def on_gpu(bundle, half):
@@ -40,7 +48,7 @@ def test_it_passes_the_self_test_and_gives_the_cpus_answers(reference, monkeypat
 
 
 def test_black_white_and_glare_are_finite_in_float16(reference):
-    frames = np.stack([np.full((224, 224, 3), level, np.uint8) for level in (0, 255, 255)])
+    frames = np.stack([np.full(reference.bundle.manifest.input.shape, level, np.uint8) for level in (0, 255, 255)])
     frames[2, :, :40] = 200, 150, 140
     for drawn in on_gpu(reference.bundle, half=True).draw_many(frames, [Method.BOTH], range(8), 0):
         np.testing.assert_allclose(drawn.samples[Method.BOTH].sum(axis=1), 1, atol=1e-3)

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from edge_uq import BundleError, Method, Predictor, UsageError, storage
+from edge_uq import BundleError, Predictor, UsageError, storage
 from edge_uq.bundle import locations
 from edge_uq.bundle.store import Bundle, check_replaceable
 
@@ -74,7 +74,7 @@ def test_the_default_is_the_shipped_model_or_the_users_only_one(tmp_path, monkey
     add(".half-written.partial")
     assert locations.default_bundle() == locations.shipped("bundle")
     add("mine")
-    assert (locations.default_bundle(), locations.default_run(Method.BOTH)) == (
+    assert (locations.default_bundle(), locations.default_run()) == (
         locations.MODELS / "mine",
         locations.shipped("run"),
     )

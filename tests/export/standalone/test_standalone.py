@@ -9,7 +9,6 @@ from drawn import blob, centre_square, write_set
 
 from edge_uq import Predictor, Verdict
 from edge_uq.backends.onnx_runtime import CPU, open_session
-from edge_uq.bundle import locations
 from edge_uq.calibration.fitting.recalibrate import calibrate
 from edge_uq.decision import quality
 from edge_uq.export import write_standalone
@@ -93,15 +92,13 @@ def test_the_command_takes_a_run_or_a_bundle_and_replaces_nothing_else(cli, run,
     assert (mine.read_text(), sorted(tmp_path.iterdir())) == ("my only copy", [out, mine])
 
 
-def test_the_shipped_model_gives_the_runtimes_verdicts_on_real_images(reference, real_data, build_plan, tmp_path):
-    names = list(json.loads((locations.shipped("run") / "run.json").read_text())["split"]["stopping"])[:200]
-    squares = [centre_square(real_data / "ham10000" / name, 224) for name in names]
+def test_the_shipped_model_gives_the_runtimes_verdicts_on_real_images(reference, stopping_images, build_plan, tmp_path):
+    images = [load_input_image(one.path, reference.bundle.manifest.input) for one in stopping_images[:200]]
+    squares = [image.pixels for image in images]
     facts, found = answers(write_standalone(reference.bundle.folder, tmp_path / "one.onnx", T=2), squares)
     verdicts = [json.loads(facts["verdicts"])[outputs["verdict"][0]] for outputs in found]
-    assert (
-        np.mean(np.array(verdicts) == [result.verdict.value for result in reference.predict_many(squares, 2)]) >= 0.99
-    )
-    assert 50 < verdicts.count("accept") < 150
+    assert np.mean(np.array(verdicts) == [result.verdict.value for result in reference.predict_many(images, 2)]) >= 0.99
+    assert 0.25 < verdicts.count("accept") / len(verdicts) < 0.75
     assert build_plan(tmp_path / "one.onnx")
 
 
