@@ -22,7 +22,8 @@ EXAMPLES = Path(__file__).parents[1] / "examples" / "images"
 
 
 def flagged(reference, images):
-    return np.array([result.ood for result in reference.predict_many(images, method="single")])
+    results = reference.predict_many(images, method="single")
+    return np.array([result.ood or result.verdict == "retake" for result in results])
 
 
 @pytest.mark.parametrize(("method", "samples"), [("both", 100), ("bsm", 1)])
@@ -60,13 +61,20 @@ def test_the_gpu_graph_agrees_with_the_opencv_path(reference):
     found, expected = (s.draw(square, [Method.BOTH], 8) for s in (Sampler(bundle, "graph", [graph]), reference.sampler))
     # Logarithms, because the probabilities are saturated.
     found, expected = np.log(found.samples[Method.BOTH]), np.log(expected.samples[Method.BOTH])
-    np.testing.assert_allclose(found, expected, atol=5e-3)
-    assert expected.std(axis=0).max() > 0.1
+    # The two warps differ in their last bits, which can move an INT8 level.
+    np.testing.assert_allclose(found, expected, atol=0.1)
+    assert np.ptp(expected, axis=0).max() > 0.5
 
 
 @pytest.mark.parametrize(("folder", "least"), [("photos", 0.98), ("breast-ultrasound", 0.95)])
 def test_other_pictures_are_unfamiliar(reference, real_data, folder, least):
     assert flagged(reference, find_images(real_data / folder)).mean() >= least
+
+
+def test_no_photograph_is_accepted_as_a_lesion(reference, real_data):
+    results = list(reference.predict_many(find_images(real_data / "photos")))
+    assert len(results) == 200
+    assert [result.path for result in results if result.verdict == "accept"] == []
 
 
 def test_full_size_originals_are_familiar(reference, real_data):

@@ -33,15 +33,22 @@ class UnlabelledSamples:
 
 
 def fit_calibration(
-    held: CalibrationOutputs, classes: Sequence[str], policy: Policy, field: UnlabelledSamples | None = None
+    held: CalibrationOutputs,
+    classes: Sequence[str],
+    policy: Policy,
+    field: UnlabelledSamples | None = None,
+    artefacts: bool = False,
 ) -> Calibration:
-    """Return the calibration of every method at every T, and under the stopping rule."""
+    """Return the calibration of every method at every T, and under the stopping rule.
+
+    `artefacts` says whether the network was trained with them.
+    """
     if held.lesions is None:
         policy = policy.model_copy(update={"sensitivity": None})
     fitter = MethodFitter(held.labels, held.lesions, classes, policy)
     quality_thresholds = named_quality_thresholds(held.quality_thresholds)
     unusable = {} if held.quality is None else quality.faults(held.quality, quality_thresholds)
-    distance_thresholds = ood_thresholds(usable_distances(held))
+    distance_thresholds = ood_thresholds(usable_distances(held), artefacts)
     few = {method: thinned(samples) for method, samples in held.samples.items()}
 
     def fit(method: Method, taken: int | StoppingRule, mean: Floats) -> MethodCalibration:
@@ -87,8 +94,11 @@ def usable_distances(held: CalibrationOutputs) -> dict[str, Floats]:
     return {name: values[usable] if usable.any() else values for name, values in held.distances.items()}
 
 
-def ood_thresholds(scores: dict[str, Floats]) -> dict[str, float]:
-    return {name: conformal.upper_threshold(values, OOD_SCORES[name].false_alarms) for name, values in scores.items()}
+def ood_thresholds(scores: dict[str, Floats], artefacts: bool = False) -> dict[str, float]:
+    return {
+        name: conformal.upper_threshold(values, OOD_SCORES[name].allowed_false_alarms(artefacts))
+        for name, values in scores.items()
+    }
 
 
 def named_quality_thresholds(found: Floats | None) -> dict[str, float]:

@@ -101,10 +101,10 @@ def calibrate(
         field = UnlabelledSamples(outputs.samples, parzen_measure)
     prints = [image.fingerprint.hex() for image in images]
     if labelled or old is None:
-        calibration = fit_calibration(held, classes, policy, field)
+        calibration = fit_calibration(held, classes, policy, field, bundle.manifest.artefacts)
         seen = _calibrated_on(seen, prints)
     else:
-        calibration = _with_new_thresholds(old, held, field)
+        calibration = _with_new_thresholds(old, held, field, bundle.manifest.artefacts)
         seen = _calibrated_on(seen, prints + seen.get(Split.CALIBRATION, []))
         log.warning(
             "no labels: `ood` now fits this camera, and every image is referred until you calibrate with labels"
@@ -132,7 +132,9 @@ def _policy(
     return make_policy(classes, critical, max_error, sensitivity)
 
 
-def _with_new_thresholds(old: Calibration, held: CalibrationOutputs, field: UnlabelledSamples | None) -> Calibration:
+def _with_new_thresholds(
+    old: Calibration, held: CalibrationOutputs, field: UnlabelledSamples | None, artefacts: bool
+) -> Calibration:
     samples = {method: thinned(own) for method, own in held.samples.items()}
 
     def refitted(fitted: MethodCalibration, method: Method, taken: int | StoppingRule) -> MethodCalibration:
@@ -147,7 +149,7 @@ def _with_new_thresholds(old: Calibration, held: CalibrationOutputs, field: Unla
         "adaptive": {
             method: refitted(one, method, old.stopping) for method, one in old.adaptive.items() if old.stopping
         },
-        "distance_thresholds": ood_thresholds(usable_distances(held)),
+        "distance_thresholds": ood_thresholds(usable_distances(held), artefacts),
         "ood_measure": field.measure if field else None,
         "quality_thresholds": named_quality_thresholds(held.quality_thresholds),
         "new_camera": True,

@@ -1,7 +1,7 @@
 """The table of out-of-distribution (OOD) scores. Fitting, the verdict, the reports and the formats all read it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from edge_uq.arrays import Floats
@@ -18,6 +18,11 @@ class OodScore:
     """What a result says when the score passes its threshold."""
     false_alarms: float
     """The share of in-distribution images that may pass its threshold."""
+    false_alarms_with_artefacts: float | None = field(default=None, kw_only=True)
+    """That share for a network that was trained with artefacts, if it differs."""
+
+    def allowed_false_alarms(self, artefacts: bool) -> float:
+        return (artefacts and self.false_alarms_with_artefacts) or self.false_alarms
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,8 @@ class Measure(OodScore):
 
 OOD_SCORES: dict[str, OodScore] = {
     "lesion": Distance(Reason.UNFAMILIAR_LESION, 0.04, "features", normalised=True, per_class=True),
-    "image": Distance(Reason.UNFAMILIAR_IMAGE, 0.01, "statistics"),
+    # A distance that forgives rulers, ink and round fields sees less in a stranger too, so its threshold is stricter.
+    "image": Distance(Reason.UNFAMILIAR_IMAGE, 0.01, "statistics", false_alarms_with_artefacts=0.04),
     "entropy": Measure(Reason.UNFAMILIAR_SPREAD, 0.05, uncertainty.predictive_entropy),
     "variance": Measure(Reason.UNFAMILIAR_SPREAD, 0.05, uncertainty.variance, min_samples=2),
     "bhattacharyya": Measure(Reason.UNFAMILIAR_SPREAD, 0.05, uncertainty.bhattacharyya, min_samples=2),

@@ -225,7 +225,9 @@ def _calibrate(
     if found and found.held.lesions is None and options.sensitivity is not None:
         raise ExportError("this run's stored calibration does not know its lesions; --sensitivity needs --data")
     if found:
-        calibration = fit_calibration(found.held, model.classes, options.policy(model.classes))
+        calibration = fit_calibration(
+            found.held, model.classes, options.policy(model.classes), artefacts=model.artefacts
+        )
         calibration = calibration.model_copy(update={"inherited": not images, "build": sampler.build})
         bundle = bundle.with_calibration(sampler.backend, calibration, found.distances)
     else:

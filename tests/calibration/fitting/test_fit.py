@@ -5,7 +5,7 @@ from sklearn.covariance import LedoitWolf
 
 from edge_uq import Method, UsageError
 from edge_uq.calibration import conformal, samples
-from edge_uq.calibration.fitting.fit import fit_calibration
+from edge_uq.calibration.fitting.fit import fit_calibration, ood_thresholds
 from edge_uq.calibration.fitting.measurement import CalibrationOutputs
 from edge_uq.calibration.fitting.ood import InDistributionFeatures, fit_mahalanobis
 from edge_uq.calibration.fitting.parzen import parzen_threshold
@@ -43,6 +43,12 @@ def test_calls_of_a_rare_class_get_their_true_precision_as_confidence():
 
 def test_an_upper_limit_by_hand():
     assert [conformal.upper_threshold(np.arange(1.0, count + 1), 0.05) for count in (5, 19, 39, 100)] == [5, 19, 38, 96]
+
+
+def test_training_with_artefacts_tightens_the_image_distance_alone():
+    scores = dict.fromkeys(("lesion", "image"), np.arange(1.0, 100))
+    assert ood_thresholds(scores) == {"lesion": 96, "image": 99}
+    assert ood_thresholds(scores, artefacts=True) == {"lesion": 96, "image": 96}
 
 
 def test_conformal_sets_cover_every_class():
