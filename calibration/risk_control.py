@@ -51,15 +51,13 @@ def promised_groups(labels: Integers, lesions: Integers, classes: Sequence[str],
     return [one for one in each if one.max_cleared is not None] + ([group(scarce)] if scarce else [])
 
 
-def risk_threshold(risk: Floats, members: Flags, lesions: Integers, max_cleared: int | None) -> float:
+def risk_threshold(risk: Floats, members: Flags, lesions: Integers, max_cleared: int) -> float:
     """Return the highest threshold with at most `max_cleared` of the member images' lesions strictly below it.
 
     `risk` is (N,), and infinite for an image that could never be cleared. A lesion counts as cleared when any of its
     photographs is. Taking the lowest of several groups' thresholds needs no correction: the limit can fail only if
     the test of the worst group does.
     """
-    if max_cleared is None:
-        return 0
     order = np.argsort(risk[members], kind="stable")
     lowest_of_each = np.sort(np.unique(lesions[members][order], return_index=True)[1])
     return min(float(risk[members][order][lowest_of_each[max_cleared]]), MAX_RISK)

@@ -53,9 +53,13 @@ class MethodFitter:
             eligible = loosest.accepted & self._counted
             return self._search(loosest.confidence[eligible], right[eligible], self._policy.max_error)
 
-        points = {}
+        points, ceiling = {}, risk_control.MAX_RISK
         for rate, groups in self._groups.items():
-            risk = min(risk_control.risk_threshold(clearable_risk, own, self._lesions, most) for own, most in groups)
+            # A higher sensitivity pools more classes, but must not lose what a lower one gives a class on its own.
+            bounded = [(own, most) for own, most in groups if most is not None]
+            found = [risk_control.risk_threshold(clearable_risk, own, self._lesions, most) for own, most in bounded]
+            ceiling = min([ceiling, *found])
+            risk = ceiling if len(bounded) == len(groups) else 0
             points[rate] = OperatingPoint(
                 sensitivity=rate, risk_threshold=risk, accept_threshold=accept_threshold(risk)
             )

@@ -28,8 +28,8 @@ def test_the_errors_that_a_bound_allows_by_hand():
 def test_the_risk_threshold_counts_a_lesion_once_by_its_lowest_photograph():
     risk = np.array([0.01, 0.02, 0.30, 0.05, 0.20, np.inf, 0.001])
     lesions, members = np.array([7, 7, 3, 3, 5, 6, 9]), np.arange(7) < 6
-    found = [risk_control.risk_threshold(risk, members, lesions, allowed) for allowed in (None, 0, 1, 2, 3)]
-    assert found == [0, 0.01, 0.05, 0.2, 0.5]
+    found = [risk_control.risk_threshold(risk, members, lesions, allowed) for allowed in (0, 1, 2, 3)]
+    assert found == [0.01, 0.05, 0.2, 0.5]
 
 
 def test_scarce_critical_classes_are_promised_together_or_not_at_all():
@@ -44,6 +44,19 @@ def test_scarce_critical_classes_are_promised_together_or_not_at_all():
     assert groups([80, 30, 20, 5]) == [("a", 80, 1), ("bc", 50, 0)]
     assert groups([80, 45, 20, 5], photographs=3) == [("a", 80, 1), ("b", 45, 0), ("c", 20, None)]
     assert groups([80, 45, 0, 5])[-1] == ("c", 0, None)
+
+
+def test_a_higher_sensitivity_never_clears_more_by_pooling_a_hard_class_with_an_easy_one():
+    # At 0.98, melanoma has its own threshold. At 0.99 it is pooled, and the pool may miss three lesions.
+    classes = ["akiec", "bcc", "mel", "scc", "nv"]
+    labels = np.repeat(np.arange(5), [200, 200, 120, 200, 600])
+    logits = 8 * np.eye(5)[labels]
+    logits[labels == 2, 4] = np.linspace(0, 16, 120)
+    policy = make_policy(classes, classes[:4], max_error=0.2)
+    fitter = MethodFitter(labels, np.arange(len(labels)), classes, policy)
+    fitted = fitter.fit(special.softmax(logits, axis=1), {}, {})
+    found = {point.sensitivity: point.risk_threshold for point in fitted.alternatives}
+    assert 0 < found[0.99] <= found[0.98] < fitted.risk_threshold < found[0.9]
 
 
 def test_the_sequence_of_tests_ends_at_its_first_failure():
