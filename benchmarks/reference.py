@@ -116,7 +116,7 @@ def left_out(predictor: Predictor, calibration: list[GroupedImage], images: list
     for name in sorted({image.example.collection for image in images}):
         with tempfile.TemporaryDirectory() as scratch:
             others = [image for image in calibration if image.example.collection != name]
-            lines = [csv_line([one.example.path.name, one.example.label, one.group]) for one in others]
+            lines = [csv_line([one.example.path.name, one.example.label, one.example.lesion]) for one in others]
             for one in others:
                 shutil.copy(one.example.path, scratch)
             Path(scratch, "labels.csv").write_text("".join(["image,dx,lesion_id\n", *lines]))
