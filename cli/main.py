@@ -14,6 +14,7 @@ _EXTRAS = dict.fromkeys(("torch", "torchvision", "timm", "huggingface_hub", "onn
 _EXTRAS |= dict.fromkeys(
     ("scipy", "sklearn", "matplotlib", "jinja2", "pandas", "openpyxl", "charset_normalizer"), "calibrate"
 )
+_EXTRAS |= dict.fromkeys(("fastapi", "starlette", "uvicorn", "anyio"), "serve")
 
 _COMMANDS = ("train", "export", "calibrate", "infer", "evaluate", "inspect", "benchmark")
 

@@ -1,5 +1,6 @@
 """The errors that edge-uq raises. Each message names the file, the cause and what to do."""
 
+import os
 from numbers import Integral
 
 
@@ -49,6 +50,12 @@ class MissingExtraError(EdgeUQError, ImportError):
 def check_integer(name: str, value: object, minimum: int, maximum: int) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or not minimum <= int(value) <= maximum:
         raise UsageError(f"{name} must be a whole number from {minimum} to {maximum}, not {value!r}")
+
+
+def check_same_process(pid: int, what: str) -> None:
+    """Refuse to use, in a forked child, something whose threads stayed behind in the process `pid`."""
+    if os.getpid() != pid:
+        raise UsageError(f"{what} was opened before this process was forked; open one in each process, after the fork")
 
 
 def too_many_pixels(maximum: int) -> ImageError:

@@ -21,7 +21,7 @@ from edge_uq.bundle.store import Bundle
 from edge_uq.decision import quality
 from edge_uq.decision.lesions import lesion_result
 from edge_uq.decision.verdict import DecisionRule
-from edge_uq.errors import BackendError, EdgeUQError, ImageError, UsageError, check_integer
+from edge_uq.errors import BackendError, EdgeUQError, ImageError, UsageError, check_integer, check_same_process
 from edge_uq.imaging.loading import Channels, ImageSource, InputImage, load_input_image
 from edge_uq.result import Result
 from edge_uq.runtime import budget
@@ -68,7 +68,7 @@ class Predictor:
         """Without `warm_up` it starts sooner, and single images take longer."""
         if threads is not None:
             check_integer("threads", threads, 1, 1024)
-        self._pool = ThreadPool(threads)
+        self._pool, self._process = ThreadPool(threads), os.getpid()
         # The files are checked while the back end's library loads, and the calibration is read while the graphs open.
         opening = self._pool.submit(Bundle.open, Path(bundle))
         backends = candidates(backend)
@@ -93,6 +93,8 @@ class Predictor:
 
     def close(self) -> None:
         """Wait for the calls that are running, then free the device and end the threads."""
+        if os.getpid() != self._process:  # The threads and the device stayed with the parent, which closes them.
+            return
         with self._change:
             self._closed = True
             self._change.wait_for(lambda: not self._calls)
@@ -200,6 +202,7 @@ class Predictor:
 
     def settings(self, T: int | None = None, method: Method | str | None = None, seed: int = 0) -> Settings:
         """Return what `predict` would do with these arguments, or raise UsageError."""
+        self._check_process()
         manifest = self.bundle.manifest
         chosen = manifest.check_method(method)
         rule = self.decision_rule.stopping_rule(chosen) if T is None else None
@@ -208,8 +211,12 @@ class Predictor:
         check_integer("seed", seed, 0, 2**63 - 1)
         return Settings(chosen, int(samples) if chosen.is_sampled else len(manifest.networks), rule, int(seed))
 
+    def _check_process(self) -> None:
+        check_same_process(self._process, f"the predictor for {self.name}")
+
     @contextmanager
     def _in_use(self) -> Iterator[None]:
+        self._check_process()
         with self._change:
             if self._closed:
                 raise UsageError(f"the predictor for {self.name} is closed; open another")
@@ -254,10 +261,12 @@ class Predictor:
                 yield future
 
         with closing(ahead(groups(), self._pool.count + 1)) as futures:
-            for found in (found for future in futures for found in future.result()):
-                if isinstance(found, EdgeUQError) and not return_errors:
-                    raise found
-                yield found
+            for future in futures:
+                self._check_process()
+                for found in future.result():
+                    if isinstance(found, EdgeUQError) and not return_errors:
+                        raise found
+                    yield found
 
     def _picture(
         self, image: ImageSource | InputImage, channels: Channels, roi: Sequence[float] | None = None
@@ -290,7 +299,13 @@ class Predictor:
             result = self.decision_rule.result(
                 method, one.samples[method], one.features, one.statistics, image.quality, bool(settings.rule)
             )
-            yield replace(result, path=image.input.path)
+            yield replace(
+                result,
+                path=image.input.path,
+                seed=settings.seed,
+                bundle_sha256=self.bundle.sha256,
+                image_sha256=image.input.sha256,
+            )
 
 
 def _check_several(images: object, call: str) -> None:

@@ -1,6 +1,7 @@
 """What a prediction says."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from edge_uq.sampling.methods import Method
 from edge_uq.schema import StrEnum
@@ -66,3 +67,13 @@ class Result:
     calibration: CalibrationStatus
     risk: float | None = None
     """The calibrated chance that the lesion is of a critical class; None without a calibration."""
+    seed: int = 0
+    """It chose the views and the dropout masks."""
+    bundle_sha256: str | None = None
+    """Of the bundle's weights, calibration and policy."""
+    image_sha256: str | None = None
+    """Of the image file's bytes or, for an array or a PIL image, of its RGB pixels."""
+
+    def as_json_dict(self) -> dict[str, Any]:
+        """Return the fields as `infer --format jsonl` and the service give them."""
+        return dict(vars(self))

@@ -40,6 +40,11 @@ class Bundle:
                 raise BundleError(f"{folder / name}: damaged, its checksum does not match; copy the bundle again")
         return cls(folder, manifest)
 
+    @property
+    def sha256(self) -> str:
+        """The manifest's checksum. It covers every file's, and so the weights, the calibration and the policy."""
+        return self.manifest.sha256
+
     def tensors(self, name: str) -> Tensors:
         return read_tensors(self.folder / name)
 

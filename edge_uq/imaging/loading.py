@@ -1,16 +1,18 @@
 """From a file, bytes or pixels to the network's input image. Training and every back end come through here."""
 
+import hashlib
 import io
 import math
 import os
 import threading
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
-from typing import BinaryIO, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -42,15 +44,22 @@ class InputImage:
     """Input pixels for each source pixel, along the side that has more. Above 1, the source was enlarged."""
     quantisation: float
     """The mean step of a JPEG file's luminance table, and 0 for any other source."""
+    sha256: str | None = None
+    """Of the file's bytes or, for an array or a PIL image, of its RGB pixels."""
 
 
 def load_input_image(
-    source: ImageSource | InputImage, spec: InputSpec, channels: Channels = "rgb", roi: Sequence[float] | None = None
+    source: ImageSource | InputImage,
+    spec: InputSpec,
+    channels: Channels = "rgb",
+    roi: Sequence[float] | None = None,
+    *,
+    identify: bool = True,
 ) -> InputImage:
     """Return the image as `spec` frames it. Transparent pixels are laid over white, and an InputImage is kept.
 
     `channels` declares the order of an array's colours. `roi` is (left, top, right, bottom) in the upright image's
-    pixels; that region then takes the place of the whole frame.
+    pixels; that region then takes the place of the whole frame. Without `identify`, the source is not hashed.
     """
     if isinstance(source, InputImage):
         return source
@@ -59,19 +68,24 @@ def load_input_image(
     if not isinstance(source, str | os.PathLike | bytes | Image.Image | np.ndarray):
         raise UsageError(f"an image is a path, bytes, a PIL image or an array, not a {type(source).__name__}")
     path, region = source_path(source), None if roi is None else _region(roi)
+    content: bytes | Pixels
     try:
         if isinstance(source, np.ndarray):
-            return _framed(_Decoded(_from_array(source, channels)), spec, region, path)
-        if isinstance(source, Image.Image):
-            return _framed(_Decoded(ImageOps.exif_transpose(source), 1, _quantisation(source)), spec, region, path)
-        # Pillow scrambles some rotated TIFFs when it opens them by path, so it always gets a file object.
-        with io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as file:
+            content = _in_rgb_order(source, channels)
+            framed = _framed(_Decoded(Image.fromarray(content)), spec, region, path)
+        elif isinstance(source, Image.Image):
+            upright = ImageOps.exif_transpose(source)
+            framed = _framed(_Decoded(upright, 1, _quantisation(source)), spec, region, path)
+            content = _opaque(_eight_bit(upright)).tobytes() if identify else b""
+        else:
+            # Read once, so that the hash is of the very bytes that were decoded, even if the file is being replaced.
+            content = _file_bytes(source)
             # Twice the input's size keeps the final filter in charge of sharpness.
-            decoded = _decode(file, 2 * max(spec.height, spec.width) if spec.reduced_decoding and not region else None)
-            framed = _framed(decoded, spec, region, path)
+            min_side = 2 * max(spec.height, spec.width) if spec.reduced_decoding and not region else None
+            framed = _framed(decoded := _decode(content, min_side), spec, region, path)
             if decoded.reduction > 1 and framed.magnification * decoded.reduction > 1:
-                return _framed(_decode(file, None), spec, region, path)  # A small field of view needs every pixel.
-            return framed
+                framed = _framed(_decode(content, None), spec, region, path)  # A small field of view needs every pixel.
+        return replace(framed, sha256=hashlib.sha256(content).hexdigest()) if identify else framed
     except UsageError:
         raise
     except (EdgeUQError, MemoryError) as error:
@@ -83,8 +97,7 @@ def load_input_image(
 
 def load_picture(path: Path) -> Image.Image:
     """Return a readable file's whole picture at its own size: upright, opaque and in RGB."""
-    with path.open("rb") as file:
-        return _opaque(_eight_bit(_decode(file, None).image)).convert("RGB")
+    return _opaque(_eight_bit(_decode(_file_bytes(path), None).image)).convert("RGB")
 
 
 def source_path(source: ImageSource) -> str | None:
@@ -114,15 +127,19 @@ def _quantisation(image: Image.Image) -> float:
     return sum(tables[min(tables)]) / 64 if tables else 0
 
 
-def _decode(file: BinaryIO, min_side: int | None) -> _Decoded:
+def _file_bytes(source: str | os.PathLike[str] | bytes) -> bytes:
+    with io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as file:
+        if (size := file.seek(0, os.SEEK_END)) > MAX_FILE_BYTES:
+            raise ImageError(f"the file is larger than {MAX_FILE_BYTES // 10**6} MB; shrink or compress it")
+        file.seek(0)
+        return file.read(size)
+
+
+def _decode(content: bytes, min_side: int | None) -> _Decoded:
     """Return the upright image. With `min_side`, a JPEG is decoded at the smallest scale that is still that large."""
-    if file.seek(0, os.SEEK_END) > MAX_FILE_BYTES:
-        raise ImageError(f"the file is larger than {MAX_FILE_BYTES // 10**6} MB; shrink or compress it")
-    file.seek(0)
-    start = file.read(dicom.MAGIC_END)
-    file.seek(0)
-    if not start:
+    if not content:
         raise ImageError("the file is empty; copy it again")
+    file, start = io.BytesIO(content), content[: dicom.MAGIC_END]
     if dicom.is_dicom(start):
         picture = dicom.decode(file, MAX_PIXELS)
         return _Decoded(picture, 1, _quantisation(picture))
@@ -146,12 +163,13 @@ def _decode(file: BinaryIO, min_side: int | None) -> _Decoded:
     return _Decoded(image, reduction, _quantisation(image))
 
 
-def _from_array(pixels: NDArray[np.uint8], channels: Channels) -> Image.Image:
+def _in_rgb_order(pixels: NDArray[np.uint8], channels: Channels) -> Pixels:
     if pixels.dtype != np.uint8 or not pixels.size or not (pixels.ndim == 2 or pixels.shape[2:] in ((3,), (4,))):
         raise ImageError(f"an array must be uint8 and (height, width, 3), not {pixels.dtype} {pixels.shape}")
+    pixels = np.ascontiguousarray(pixels)
     if channels == "bgr" and pixels.ndim == 3:
-        pixels = pixels[..., [2, 1, 0, 3][: pixels.shape[2]]]
-    return Image.fromarray(pixels)
+        return np.asarray(cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB if pixels.shape[2] == 3 else cv2.COLOR_BGRA2RGBA))
+    return pixels
 
 
 def _framed(decoded: _Decoded, spec: InputSpec, region: Box | None, path: str | None) -> InputImage:
