@@ -1,0 +1,57 @@
+"""One image's explanation: what the network was shown, what drove the risk, the samples, and the scores."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from edge_uq.arrays import Floats, Pixels
+from edge_uq.decision.verdict import DecisionRule, method_calibration
+from edge_uq.explanation import drawing
+from edge_uq.explanation.occlusion import HeatMap, heat_map
+from edge_uq.explanation.scores import Score, answer_scores, ood_scores, picture_scores
+from edge_uq.imaging.loading import InputImage
+from edge_uq.result import CalibrationStatus, Result
+from edge_uq.runtime.sampler import ImageOutputs, Sampler
+
+
+@dataclass(frozen=True, eq=False)
+class Explanation:
+    result: Result
+    """The same as `predict` gives."""
+    shown: Pixels
+    """(height, width, 3): the input image, of which the network saw views."""
+    heat_map: HeatMap
+    samples: Floats
+    """(T, classes): each sample's probabilities, in the order of `result.probabilities`."""
+    scores: tuple[Score, ...]
+
+    def picture(self) -> Image.Image:
+        """Return all of it as one picture."""
+        return drawing.sheet(self.result, self.shown, self.heat_map, self.samples, self.scores)
+
+
+def explain(
+    sampler: Sampler,
+    rule: DecisionRule,
+    image: InputImage,
+    quality_scores: Floats,
+    outputs: ImageOutputs,
+    result: Result,
+    adaptive: bool,
+) -> Explanation:
+    """Explain the result that `rule` gave for these outputs. It runs one more batch, for the heat map."""
+    calibration, count = rule.calibration, None if adaptive else result.samples
+    fitted, critical = None, calibration.policy.critical if calibration else ()
+    if calibration and result.calibration is not CalibrationStatus.NONE:
+        fitted = method_calibration(calibration, result.method, count)[0]
+    scores = (
+        *(answer_scores(result, fitted, critical) if fitted else ()),
+        *ood_scores(result, rule.ood_thresholds(result.method, count)),
+        *picture_scores(quality_scores, calibration.quality_thresholds if calibration else {}),
+    )
+    # With no critical class the risk is always 0, and with nothing else it is always 1.
+    has_risk = fitted and 0 < len(critical) < len(rule.classes)
+    target, classes = ("risk", critical) if has_risk else (f"probability of {result.label}", (result.label,))
+    heat = heat_map(sampler, image.pixels, target, np.array([name in classes for name in rule.classes]), fitted)
+    return Explanation(result, image.pixels, heat, outputs.samples[result.method], scores)
