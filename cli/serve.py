@@ -1,0 +1,58 @@
+"""`edge-uq serve`"""
+
+import os
+import signal
+import warnings
+from typing import Annotated
+
+import typer
+
+from edge_uq.bundle import locations
+from edge_uq.cli import options
+from edge_uq.cli.output import console
+from edge_uq.predictor import Predictor
+from edge_uq.runtime.registry import BackendName
+from edge_uq.service.limits import Limits
+
+
+def serve(
+    model: options.Model = None,
+    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 takes any free one.")] = 8000,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Any but a loopback address needs a token in EDGE_UQ_TOKEN.")
+    ] = "127.0.0.1",
+    allow_host: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A host name that clients may use. It needs a token too.")
+    ] = None,
+    backend: options.Backend = BackendName.AUTO,
+    threads: Annotated[int | None, typer.Option(metavar="N", help="Default: the cores, up to 8.")] = None,
+    queue: Annotated[int, typer.Option(metavar="N", min=0, help="The images that may wait.")] = Limits.queue,
+    max_megabytes: Annotated[int, typer.Option(metavar="N", min=1, help="Of one upload.")] = Limits.megabytes,
+    max_megapixels: Annotated[int, typer.Option(metavar="N", min=1, help="Of one image.")] = Limits.megapixels,
+) -> None:
+    """Answer over HTTP, for a host in any language, with a page on which to drop pictures.
+
+    Example: edge-uq serve, and then curl --data-binary @lesion.jpg http://127.0.0.1:8000/predict
+    """
+    from edge_uq.service.access import TOKEN_VARIABLE, Access
+    from edge_uq.service.app import create_app
+    from edge_uq.service.server import listen, server_for, url
+
+    address = "127.0.0.1" if host == "localhost" else host
+    access = Access(address, tuple(allow_host or ()), os.environ.get(TOKEN_VARIABLE) or None)
+    with (
+        listen(access.address, port) as listener,
+        Predictor(model or locations.default_bundle(), backend, threads) as predictor,
+    ):
+        server = server_for(create_app(predictor, access, Limits(max_megabytes, max_megapixels, queue)))
+        # The decoders' warnings quote a file's metadata, which may name the patient.
+        warnings.filterwarnings("ignore", module=r"(PIL|pydicom|pillow_heif)\b")
+        # uvicorn finishes the open requests and then raises the signal again, which would skip closing the device.
+        for stop in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(stop, server.handle_exit)
+        if not access.is_local:
+            console.log.warning("HTTP is not encrypted; beyond a trusted network, put a TLS proxy or a tunnel in front")
+        console.log.info(
+            "model %s, back end %s, at %s (Ctrl-C stops)", predictor.name, predictor.backend, url(listener)
+        )
+        server.run([listener])

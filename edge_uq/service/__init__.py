@@ -1,0 +1,1 @@
+"""The HTTP service of `edge-uq serve`, and its one page."""

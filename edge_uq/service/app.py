@@ -1,0 +1,142 @@
+"""The service's routes."""
+
+import json
+from collections.abc import Awaitable, Callable
+from importlib import resources
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Query, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.security import HTTPBearer
+from starlette.exceptions import HTTPException as RoutingError
+from starlette.requests import ClientDisconnect
+
+from edge_uq.errors import EdgeUQError, ImageError, UsageError
+from edge_uq.predictor import Predictor
+from edge_uq.result import Result
+from edge_uq.service.access import Access
+from edge_uq.service.health import SelfTest
+from edge_uq.service.limits import Limits
+from edge_uq.service.messages import Error, Explained, Health, Question, refusal
+from edge_uq.service.middleware import Guard, LingeringClose
+from edge_uq.service.work_queue import WorkQueue
+
+_PAGE = {
+    "/": ("index.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    "/page.js": ("page.js", "text/javascript"),
+}
+_ERRORS = {
+    400: "A parameter is unknown or wrong.",
+    401: "The token is missing or wrong.",
+    403: "The host name or the origin is not allowed.",
+    408: "The upload stalled, or is too slow.",
+    413: "The upload has too many bytes, or the image too many pixels.",
+    422: "The body is not an image that can be read.",
+    500: "The back end failed. There is no answer.",
+    503: "The service is busy. Try again after `Retry-After` seconds.",
+}
+_IMAGE_BODY = {
+    "requestBody": {
+        "description": "The bytes of a JPEG, PNG, TIFF, BMP, WebP, HEIC or DICOM file, under any Content-Type.",
+        "required": True,
+        "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}},
+    }
+}
+
+
+def create_app(predictor: Predictor, access: Access, limits: Limits) -> FastAPI:
+    app = FastAPI(
+        title="edge-uq",
+        summary="Image classification with calibrated uncertainty. Not a medical device.",
+        version="1",
+        # Both of these pages load their scripts from the internet.
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+        generate_unique_id_function=lambda route: route.name,
+        # Newer releases hand each request to OpenTelemetry if the environment asks for it. Older ones ignore this.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
+    # The guard checks the token. This only puts it in the schema.
+    bearer = [Depends(HTTPBearer(auto_error=False))] if access.token else []
+    app.include_router(_routes(predictor, limits), dependencies=bearer)
+    for path, (name, media_type) in _PAGE.items():
+        app.add_route(path, _page_file(name, media_type), ["GET"], include_in_schema=False)
+    for kind in (RoutingError, RequestValidationError, EdgeUQError, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _on_error)
+    app.add_middleware(Guard, access, {*_PAGE, "/openapi.json"})
+    app.add_middleware(LingeringClose)
+    return app
+
+
+def _routes(predictor: Predictor, limits: Limits) -> APIRouter:
+    router, queue, self_test = APIRouter(), WorkQueue(limits), SelfTest(predictor)
+
+    async def answer(request: Request, question: Question, work: Callable[[bytes], str]) -> Response:
+        predictor.settings(question.T, question.method, question.seed)  # A wrong call need not wait for its turn.
+        text = await queue.answer(request, work)
+        self_test.check_passed()
+        return Response(text, media_type="application/json")
+
+    @router.post("/predict", response_model=Result, responses=_errors(*_ERRORS), openapi_extra=_IMAGE_BODY)
+    async def predict(request: Request, question: Annotated[Question, Query()]) -> Response:
+        """Classify one image. The result is the same as a row of `edge-uq infer --format jsonl`."""
+        asked, roi = (question.T, question.method, question.seed), question.region()
+        return await answer(
+            request, question, lambda image: json.dumps(predictor.predict(image, *asked, roi=roi).as_json_dict())
+        )
+
+    @router.post("/explain", response_model=Explained, responses=_errors(*_ERRORS), openapi_extra=_IMAGE_BODY)
+    async def explain(request: Request, question: Annotated[Question, Query()]) -> Response:
+        """Classify one image, and say why: in plain words, with a heat map, and with each score's threshold."""
+        asked, roi = (question.T, question.method, question.seed), question.region()
+        return await answer(
+            request, question, lambda image: Explained.of(predictor.explain(image, *asked, roi=roi)).model_dump_json()
+        )
+
+    @router.get("/health", responses=_errors(401, 403, 500))
+    async def health() -> Health:
+        """Run the self-test, and say which bundle answers. While it fails, no image is answered."""
+        await self_test.run()
+        self_test.check_passed()
+        return Health(
+            self_test="passed",
+            bundle_sha256=predictor.bundle.sha256,
+            model=predictor.name,
+            backend=predictor.backend,
+            classes=predictor.classes,
+            methods=predictor.bundle.manifest.methods,
+        )
+
+    return router
+
+
+def _errors(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    return {status: {"model": Error, "description": _ERRORS[status]} for status in statuses}
+
+
+def _page_file(name: str, media_type: str) -> Callable[[Request], Awaitable[Response]]:
+    content = (resources.files("edge_uq.service") / "page" / name).read_bytes()
+
+    async def send(_: Request) -> Response:
+        return Response(content, media_type=media_type)
+
+    return send
+
+
+async def _on_error(request: Request, error: Exception) -> Response:
+    """Every error has the one shape, `{"error": …}`."""
+    if isinstance(error, RoutingError):
+        return refusal(HTTPException(error.status_code, error.detail, dict(error.headers or {})))
+    if isinstance(error, RequestValidationError):
+        fault, known = error.errors()[0], ", ".join(Question.model_fields)
+        cause = f"no such parameter; there are {known}" if fault["type"] == "extra_forbidden" else fault["msg"]
+        return refusal(HTTPException(400, f"{fault['loc'][-1]}: {cause}"))
+    if isinstance(error, ImageError):
+        form = request.headers.get("content-type", "").startswith(("multipart/", "application/json"))
+        return refusal(HTTPException(422, f"{error}{form * '; the body must be the file itself, not a form or JSON'}"))
+    if isinstance(error, UsageError | ClientDisconnect):
+        return refusal(HTTPException(400, str(error)))
+    cause = str(error) if isinstance(error, EdgeUQError) else "an unexpected fault; see the service's standard error"
+    return refusal(HTTPException(500, cause))

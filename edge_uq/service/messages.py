@@ -1,0 +1,107 @@
+"""What the service is asked and what it answers. The OpenAPI schema is made from these."""
+
+import base64
+import io
+from typing import Literal
+
+import numpy as np
+from fastapi import HTTPException
+from fastapi.responses import JSONResponse
+from PIL import Image
+from pydantic import BaseModel, ConfigDict, Field
+
+from edge_uq.arrays import Pixels
+from edge_uq.errors import UsageError
+from edge_uq.explanation.drawing import overlay
+from edge_uq.explanation.explanation import Explanation
+from edge_uq.explanation.reasons import PLAIN_WORDS, VERDICT_WORDS, headline
+from edge_uq.explanation.scores import Score
+from edge_uq.result import Result
+from edge_uq.sampling.methods import MAX_T, Method
+
+
+class Question(BaseModel):
+    # A misspelt `t=100` must not quietly get the default.
+    model_config = ConfigDict(extra="forbid")
+
+    T: int | None = Field(None, ge=1, le=MAX_T, description="The number of samples. Default: adaptive.")
+    method: Method | None = Field(None, description="Default: the bundle's own.")
+    seed: int = Field(0, ge=0, description="Chooses the views and masks.")
+    roi: str | None = Field(None, description="`left,top,right,bottom` in pixels. Nothing outside it is looked at.")
+
+    def region(self) -> list[float] | None:
+        try:
+            return None if self.roi is None else [float(side) for side in self.roi.split(",")]
+        except ValueError as error:
+            raise UsageError("roi must be four numbers, as in roi=left,top,right,bottom") from error
+
+
+class Error(BaseModel):
+    error: str = Field(description="The cause, and what to do.")
+
+
+def refusal(error: HTTPException) -> JSONResponse:
+    return JSONResponse({"error": error.detail}, error.status_code, error.headers)
+
+
+class Health(BaseModel):
+    self_test: Literal["passed"] = Field(description="It has just been run on the back end.")
+    bundle_sha256: str
+    model: str
+    backend: str
+    classes: tuple[str, ...]
+    methods: tuple[Method, ...] = Field(description="Those that the bundle serves; the first is its default.")
+
+
+class Words(BaseModel):
+    verdict: str
+    answer: str
+    reasons: list[str] = Field(description="A sentence for each of the result's reasons.")
+
+
+class HeatMap(BaseModel):
+    target: str = Field(description="`risk` or, in a bundle that has none, the probability of the label.")
+    effects: list[list[float]] = Field(description="Row by row, how far its log odds fall when a patch is covered.")
+    flat: bool = Field(description="No patch matters.")
+    caption: str
+    png: str = Field(description="The map over the input image, in base64.")
+
+
+class ScoreRow(BaseModel):
+    score: Score
+    texts: tuple[str, str] = Field(description="The value and what it must be, for display.")
+
+
+class Explained(BaseModel):
+    result: Result
+    words: Words
+    shown_png: str = Field(description="The network's input image, in base64.")
+    heat_map: HeatMap
+    spread: dict[str, tuple[float, float]] = Field(description="By class, the samples' 5th and 95th percentile.")
+    scores: list[ScoreRow]
+
+    @classmethod
+    def of(cls, explanation: Explanation) -> "Explained":
+        result, heat = explanation.result, explanation.heat_map
+        reasons = [PLAIN_WORDS[reason] for reason in result.reasons]
+        spread = np.percentile(explanation.samples, (5, 95), axis=0).T.tolist()
+        return cls(
+            result=result,
+            words=Words(verdict=VERDICT_WORDS[result.verdict], answer=headline(result), reasons=reasons),
+            shown_png=_png(explanation.shown),
+            heat_map=HeatMap(
+                target=heat.target,
+                effects=heat.effects.tolist(),
+                flat=heat.flat,
+                caption=heat.caption(),
+                png=_png(overlay(explanation.shown, heat)),
+            ),
+            spread=dict(zip(result.probabilities, spread, strict=True)),
+            scores=[ScoreRow(score=score, texts=score.texts()) for score in explanation.scores],
+        )
+
+
+def _png(pixels: Pixels) -> str:
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "PNG", compress_level=1)
+    return base64.b64encode(file.getvalue()).decode()
