@@ -12,7 +12,7 @@ from edge_uq.decision.ood_scores import DISTANCES, OOD_SCORES
 from edge_uq.decision.thresholds import MethodCalibration
 from edge_uq.result import Reason, Result
 
-QUALITY_NAMES = {
+_QUALITY_NAMES = {
     "too-dark": ("mean level", -1),
     "too-bright": ("share clipped", 1),
     "glare": ("share of glare", 1),
@@ -22,8 +22,9 @@ QUALITY_NAMES = {
     "heavily-compressed": ("JPEG step", 1),
     "too-elongated": ("aspect ratio", 1),
     "too-square": ("aspect ratio", -1),
+    "soft": ("fine over coarse detail", -1),
 }
-"""What each check measures, and the sign with which its score holds that."""
+"""What each check measures, and the sign with which its score holds that. Any other check goes by its own name."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def picture_scores(measured: Floats, limits: dict[str, float]) -> Iterator[Score
     yield Score("highest level", highest, "at least", quality.DARKEST_USABLE, Reason.TOO_DARK, usable)
     for (name, check), score in zip(quality.CHECKS.items(), scores, strict=True):
         if name in limits:
-            title, sign = QUALITY_NAMES[name]
+            title, sign = _QUALITY_NAMES.get(name, (name, 1))
             passed = not score > limits[name]
             yield Score(
                 title, sign * score, "at most" if sign > 0 else "at least", sign * limits[name], check.reason, passed

@@ -27,7 +27,7 @@ class Access:
         if _ip_address(self.address) is None:
             raise UsageError(f"--host takes an IP address of this machine, such as 127.0.0.1, not {self.address}")
         for name in self.names:
-            if _host_name(name) != name.lower():
+            if not name or _host_name(name) != name.lower():
                 raise UsageError(f"--allow-host takes one host name, without a scheme, port or wildcard, not {name}")
         if self.token is None and not self.is_local:
             raise UsageError(

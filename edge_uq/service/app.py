@@ -3,10 +3,9 @@
 import json
 from collections.abc import Awaitable, Callable
 from importlib import resources
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import APIRouter, Depends, FastAPI, HTTPException, Query, Request, Response
-from fastapi.exceptions import RequestValidationError
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
 from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException as RoutingError
 from starlette.requests import ClientDisconnect
@@ -19,7 +18,7 @@ from edge_uq.service.health import SelfTest
 from edge_uq.service.limits import Limits
 from edge_uq.service.messages import Error, Explained, Health, Question, refusal
 from edge_uq.service.middleware import Guard, LingeringClose
-from edge_uq.service.work_queue import WorkQueue
+from edge_uq.service.work_queue import Answer, WorkQueue
 
 _PAGE = {
     "/": ("index.html", "text/html"),
@@ -36,12 +35,13 @@ _ERRORS = {
     500: "The back end failed. There is no answer.",
     503: "The service is busy. Try again after `Retry-After` seconds.",
 }
-_IMAGE_BODY = {
+_IMAGE_REQUEST = {
+    "parameters": Question.openapi_parameters(),
     "requestBody": {
         "description": "The bytes of a JPEG, PNG, TIFF, BMP, WebP, HEIC or DICOM file, under any Content-Type.",
         "required": True,
         "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}},
-    }
+    },
 }
 
 
@@ -63,7 +63,7 @@ def create_app(predictor: Predictor, access: Access, limits: Limits) -> FastAPI:
     app.include_router(_routes(predictor, limits), dependencies=bearer)
     for path, (name, media_type) in _PAGE.items():
         app.add_route(path, _page_file(name, media_type), ["GET"], include_in_schema=False)
-    for kind in (RoutingError, RequestValidationError, EdgeUQError, ClientDisconnect, Exception):
+    for kind in (RoutingError, EdgeUQError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _on_error)
     app.add_middleware(Guard, access, {*_PAGE, "/openapi.json"})
     app.add_middleware(LingeringClose)
@@ -73,27 +73,23 @@ def create_app(predictor: Predictor, access: Access, limits: Limits) -> FastAPI:
 def _routes(predictor: Predictor, limits: Limits) -> APIRouter:
     router, queue, self_test = APIRouter(), WorkQueue(limits), SelfTest(predictor)
 
-    async def answer(request: Request, question: Question, work: Callable[[bytes], str]) -> Response:
-        predictor.settings(question.T, question.method, question.seed)  # A wrong call need not wait for its turn.
-        text = await queue.answer(request, work)
+    async def answer(request: Request, call: Callable[..., Answer], as_json: Callable[[Answer], str]) -> Response:
+        question = Question.of(request.query_params)
+        asked, roi = (question.T, question.method, question.seed), question.region()
+        predictor.settings(*asked)  # A wrong call need not wait for its turn.
+        text = await queue.answer(request, lambda image: as_json(call(image, *asked, roi=roi)))
         self_test.check_passed()
         return Response(text, media_type="application/json")
 
-    @router.post("/predict", response_model=Result, responses=_errors(*_ERRORS), openapi_extra=_IMAGE_BODY)
-    async def predict(request: Request, question: Annotated[Question, Query()]) -> Response:
+    @router.post("/predict", response_model=Result, responses=_errors(*_ERRORS), openapi_extra=_IMAGE_REQUEST)
+    async def predict(request: Request) -> Response:
         """Classify one image. The result is the same as a row of `edge-uq infer --format jsonl`."""
-        asked, roi = (question.T, question.method, question.seed), question.region()
-        return await answer(
-            request, question, lambda image: json.dumps(predictor.predict(image, *asked, roi=roi).as_json_dict())
-        )
+        return await answer(request, predictor.predict, lambda result: json.dumps(result.as_json_dict()))
 
-    @router.post("/explain", response_model=Explained, responses=_errors(*_ERRORS), openapi_extra=_IMAGE_BODY)
-    async def explain(request: Request, question: Annotated[Question, Query()]) -> Response:
+    @router.post("/explain", response_model=Explained, responses=_errors(*_ERRORS), openapi_extra=_IMAGE_REQUEST)
+    async def explain(request: Request) -> Response:
         """Classify one image, and say why: in plain words, with a heat map, and with each score's threshold."""
-        asked, roi = (question.T, question.method, question.seed), question.region()
-        return await answer(
-            request, question, lambda image: Explained.of(predictor.explain(image, *asked, roi=roi)).model_dump_json()
-        )
+        return await answer(request, predictor.explain, lambda found: Explained.of(found).model_dump_json())
 
     @router.get("/health", responses=_errors(401, 403, 500))
     async def health() -> Health:
@@ -129,10 +125,6 @@ async def _on_error(request: Request, error: Exception) -> Response:
     """Every error has the one shape, `{"error": …}`."""
     if isinstance(error, RoutingError):
         return refusal(HTTPException(error.status_code, error.detail, dict(error.headers or {})))
-    if isinstance(error, RequestValidationError):
-        fault, known = error.errors()[0], ", ".join(Question.model_fields)
-        cause = f"no such parameter; there are {known}" if fault["type"] == "extra_forbidden" else fault["msg"]
-        return refusal(HTTPException(400, f"{fault['loc'][-1]}: {cause}"))
     if isinstance(error, ImageError):
         form = request.headers.get("content-type", "").startswith(("multipart/", "application/json"))
         return refusal(HTTPException(422, f"{error}{form * '; the body must be the file itself, not a form or JSON'}"))

@@ -2,13 +2,14 @@
 
 import base64
 import io
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import numpy as np
 from fastapi import HTTPException
 from fastapi.responses import JSONResponse
 from PIL import Image
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field, ValidationError
 
 from edge_uq.arrays import Pixels
 from edge_uq.errors import UsageError
@@ -18,16 +19,34 @@ from edge_uq.explanation.reasons import PLAIN_WORDS, VERDICT_WORDS, headline
 from edge_uq.explanation.scores import Score
 from edge_uq.result import Result
 from edge_uq.sampling.methods import MAX_T, Method
+from edge_uq.schema import first_error
 
 
 class Question(BaseModel):
-    # A misspelt `t=100` must not quietly get the default.
-    model_config = ConfigDict(extra="forbid")
+    """The query. FastAPI could read it for us, but that costs a sixth of all the time that HTTP adds."""
 
     T: int | None = Field(None, ge=1, le=MAX_T, description="The number of samples. Default: adaptive.")
     method: Method | None = Field(None, description="Default: the bundle's own.")
     seed: int = Field(0, ge=0, description="Chooses the views and masks.")
     roi: str | None = Field(None, description="`left,top,right,bottom` in pixels. Nothing outside it is looked at.")
+
+    @classmethod
+    def of(cls, query: Mapping[str, str]) -> "Question":
+        # A misspelt `t=100` must not quietly get the default.
+        if unknown := query.keys() - cls.model_fields.keys():
+            raise UsageError(f"{min(unknown)}: no such parameter; there are {', '.join(cls.model_fields)}")
+        try:
+            return cls.model_validate(dict(query))
+        except ValidationError as error:
+            raise UsageError(first_error(error)) from error
+
+    @classmethod
+    def openapi_parameters(cls) -> list[dict[str, Any]]:
+        fields = cls.model_json_schema(ref_template="#/components/schemas/{model}")["properties"]
+        return [
+            {"name": name, "in": "query", "description": schema["description"], "schema": schema}
+            for name, schema in fields.items()
+        ]
 
     def region(self) -> list[float] | None:
         try:
