@@ -53,7 +53,7 @@ def sheet(result: Result, shown: Pixels, heat: HeatMap, samples: Floats, scores:
     ):
         _write(page, x, panels, title, size=16, width=_PANEL)
         page.paste(panel, (x + (_PANEL - panel.width) // 2, panels + _LINE + 4 + (_PANEL - panel.height) // 2))
-        for number, line in enumerate(textwrap.wrap(caption, 48, max_lines=4)):
+        for number, line in enumerate(textwrap.wrap(caption, 44, max_lines=4)):
             _write(page, x, panels + _PANEL + _LINE + 10 + number * 18, line, _FAINT, width=_PANEL)
 
     _write(page, _MARGIN, table, "Each score beside its threshold", size=16)
