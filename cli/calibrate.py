@@ -12,6 +12,7 @@ from edge_uq.cli.output import console
 from edge_uq.decision.ood_scores import MEASURES
 from edge_uq.runtime.registry import BackendName
 from edge_uq.sampling.methods import DEFAULT_T
+from edge_uq.storage import only_writer
 
 
 def calibrate(
@@ -42,20 +43,21 @@ def calibrate(
 
     model = model or locations.default_bundle()
     console.log.info("calibrating %s", model)
-    bundle = recalibrate.calibrate(
-        data,
-        model,
-        out,
-        unlabelled=unlabelled,
-        critical=critical,
-        max_error=max_error,
-        sensitivity=sensitivity,
-        T=samples,
-        parzen=parzen,
-        parzen_measure=parzen_measure,
-        backend=backend,
-        columns=options.columns(image_column, label_column, lesion_column),
-        track=console.track,
-    )
+    with only_writer(out):
+        bundle = recalibrate.calibrate(
+            data,
+            model,
+            out,
+            unlabelled=unlabelled,
+            critical=critical,
+            max_error=max_error,
+            sensitivity=sensitivity,
+            T=samples,
+            parzen=parzen,
+            parzen_measure=parzen_measure,
+            backend=backend,
+            columns=options.columns(image_column, label_column, lesion_column),
+            track=console.track,
+        )
     console.log.info("%s", summary(bundle))
     print(console.printable(str(out)))

@@ -19,6 +19,7 @@ from edge_uq.errors import UsageError
 from edge_uq.imaging.input_spec import Fit, Interpolation
 from edge_uq.runtime.registry import BackendName, Engine
 from edge_uq.sampling.methods import DEFAULT_T, Method
+from edge_uq.storage import only_writer
 
 
 def _own(metavar: str | None, description: str, *names: str) -> Any:
@@ -144,7 +145,7 @@ def export(
     if standalone:
         out = out if out.suffix.lower() == ".onnx" else out.with_name(f"{out.name}.onnx")
         check_target(out)
-        with tempfile.TemporaryDirectory() as scratch:
+        with only_writer(out), tempfile.TemporaryDirectory() as scratch:
             folder = source.paths[0] if source.kind is Kind.BUNDLE else write(Path(scratch) / out.stem).folder
             write_standalone(Path(folder), out, method, T)
     else:

@@ -1,4 +1,4 @@
-"""Writes that either happen whole or leave what was there."""
+"""Writes that either happen whole or leave what was there, by one writer at a time."""
 
 import ctypes
 import glob
@@ -9,7 +9,7 @@ import sys
 import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from edge_uq.errors import UsageError
@@ -24,7 +24,7 @@ def sha256(path: Path) -> str:
 
 def check_writable(target: Path) -> None:
     """Refuse a file or folder that could not be written, before the work that would fill it. Nothing is left behind."""
-    if target.exists() and not (target.is_file() or target.is_dir()):  # A pipe or device is written to in place.
+    if _is_device(target):
         return
     try:
         # What is written is renamed into place, so it is the nearest folder above it that must take a new entry.
@@ -37,21 +37,42 @@ def check_writable(target: Path) -> None:
 
 
 @contextmanager
+def only_writer(target: Path) -> Iterator[None]:
+    """Hold `target` for the block, and refuse any other writer of it meanwhile. A kill lets go of it too."""
+    check_writable(target)
+    if _is_device(target):
+        yield
+        return
+    lock = target.resolve().with_name(f".{target.resolve().name}.lock")
+    with ExitStack() as stack:
+        for folder in reversed([parent for parent in lock.parents if not parent.exists()]):
+            folder.mkdir(exist_ok=True)
+            stack.callback(_remove_if_empty, folder)
+        try:
+            stack.enter_context(_lock_file(lock))
+        except (BlockingIOError, FileExistsError) as error:
+            raise UsageError(
+                f"{target}: another process is writing it; wait until that has ended, or choose another --out"
+            ) from error
+        yield
+
+
+@contextmanager
 def atomic_file(target: Path) -> Iterator[Path]:
     """Yields a path beside `target`, and renames it into place if the block finishes."""
     target = target.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{target.name}.partial")
-    try:
-        yield draft
-        _flush(draft)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    (draft := _new_draft(target)).touch()
+    with _held(draft):
+        try:
+            yield draft
+            _flush(draft)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 def write_text(target: Path, text: str) -> None:
-    if target.exists() and not target.is_file():  # A pipe or device must be written to, not replaced.
+    if _is_device(target):
         target.write_text(text, encoding="utf-8")
         return
     with atomic_file(target) as draft:
@@ -62,13 +83,7 @@ def write_text(target: Path, text: str) -> None:
 def atomic_folder(target: Path) -> Iterator[Path]:
     """Yields an empty folder beside `target`, and swaps it into place if the block finishes."""
     target = target.resolve()
-    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
-    for other in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}.partial"):
-        # One that no process holds was left by one that was killed.
-        with suppress(OSError), _held(other) as abandoned:
-            if abandoned:
-                shutil.rmtree(other)
-    draft.mkdir(parents=True)
+    (draft := _new_draft(target)).mkdir()
     with _held(draft):
         try:
             yield draft
@@ -83,15 +98,55 @@ def atomic_folder(target: Path) -> Iterator[Path]:
             shutil.rmtree(draft, ignore_errors=True)
 
 
+def _is_device(target: Path) -> bool:
+    """Return whether it is a pipe or a device, which is written to in place and never replaced."""
+    return target.exists() and not (target.is_file() or target.is_dir())
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def _new_draft(target: Path) -> Path:
+    """Return an unused name beside `target`, and remove the drafts that killed processes left there."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    for other in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}.partial"):
+        with suppress(OSError), _held(other) as abandoned:
+            if abandoned:
+                (shutil.rmtree if other.is_dir() else os.unlink)(other)
+    return target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+
+
 @contextmanager
-def _held(folder: Path) -> Iterator[bool]:
-    """Whether this process got the folder's lock, which ends with the block or with the process."""
+def _lock_file(path: Path) -> Iterator[None]:
+    """Raises BlockingIOError or FileExistsError while another holds it. It is removed afterwards."""
+    if sys.platform == "win32":
+        # Windows removes the file when its handle closes, however the process ends.
+        with os.fdopen(os.open(path, os.O_CREAT | os.O_EXCL | os.O_TEMPORARY)):
+            yield
+        return
+    import fcntl
+
+    with path.open("ab") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if not os.fstat(file.fileno()).st_nlink:  # Its holder removed it between the two calls above.
+            raise BlockingIOError
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
+
+
+@contextmanager
+def _held(path: Path) -> Iterator[bool]:
+    """Whether this process got the lock on a file or folder, which ends with the block or with the process."""
     if sys.platform == "win32":
         yield False
         return
     import fcntl
 
-    handle, locked = os.open(folder, os.O_RDONLY), False
+    handle, locked = os.open(path, os.O_RDONLY), False
     try:
         with suppress(OSError):
             fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)

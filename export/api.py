@@ -26,6 +26,7 @@ from edge_uq.export.importers.transforms import Transform, check_transform, desc
 from edge_uq.progress import ProgressCallback, format_names, silent
 from edge_uq.runtime.registry import BackendName, Engine
 from edge_uq.sampling.methods import DEFAULT_T, Method
+from edge_uq.storage import only_writer
 from edge_uq.views import ViewRanges
 
 log = logging.getLogger(__name__)
@@ -121,6 +122,11 @@ def export_model(
     loaded: Loaded, asked: ModelDescription, options: ExportOptions, track: ProgressCallback = silent
 ) -> Bundle:
     """Do `export`'s work, from typed options."""
+    with only_writer(options.out):
+        return _export(loaded, asked, options, track)
+
+
+def _export(loaded: Loaded, asked: ModelDescription, options: ExportOptions, track: ProgressCallback) -> Bundle:
     source = OnnxClassifier(loaded.network) if isinstance(loaded.network, Path) else loaded.network
     method, published = options.method, loaded.published
     if isinstance(source, OnnxClassifier):

@@ -22,6 +22,7 @@ from edge_uq.export.dropout.probing import EARLY_STAGES
 from edge_uq.export.graph.from_torch import to_onnx
 from edge_uq.progress import ProgressCallback, silent
 from edge_uq.sampling.methods import Method
+from edge_uq.storage import only_writer
 from edge_uq.training.runs import Run
 
 log = logging.getLogger(__name__)
@@ -29,6 +30,11 @@ log = logging.getLogger(__name__)
 
 def export_runs(runs: Sequence[Run], options: ExportOptions, track: ProgressCallback = silent) -> Bundle:
     """Export one run, or several as an ensemble, and return the bundle, calibrated at every T up to the options'."""
+    with only_writer(options.out):
+        return _export(runs, options, track)
+
+
+def _export(runs: Sequence[Run], options: ExportOptions, track: ProgressCallback) -> Bundle:
     first, method = runs[0].record, options.method
     _check_runs(runs, method)
     options.check(first.classes)

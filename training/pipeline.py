@@ -17,7 +17,7 @@ from edge_uq.data.splits import Split, make_split
 from edge_uq.errors import DataError, UsageError
 from edge_uq.folders import visible_entries
 from edge_uq.progress import ProgressCallback, format_names, silent
-from edge_uq.storage import check_writable, write_text
+from edge_uq.storage import check_writable, only_writer, write_text
 from edge_uq.training import distillation, label_noise
 from edge_uq.training.batches import ImageSet
 from edge_uq.training.networks import build
@@ -49,9 +49,16 @@ def train(
 
     With a `teacher`, the network also learns from that run's outputs.
     """
-    sets = [data] if isinstance(data, Path) else data
+    with only_writer(out):
+        return _train([data] if isinstance(data, Path) else data, out, recipe, track, columns, teacher)
+
+
+def _train(
+    sets: Sequence[Path], out: Path, recipe: Recipe, track: ProgressCallback, columns: Columns, teacher: Run | None
+) -> Run:
     earlier = _earlier_run(out, recipe, teacher)
-    check_writable(out / RUN_FILE if earlier else out)
+    if earlier:
+        check_writable(out / RUN_FILE)
     images = group_images(_without(read_collections(sets, columns), recipe.excluded_classes), track)
     classes = tuple(sorted({image.example.label for image in images}))
     if len(classes) < 2:

@@ -1,5 +1,6 @@
 """The training loop. Each epoch's randomness comes from the seed and its number, so a resumed run repeats exactly."""
 
+import io
 import logging
 import math
 from pathlib import Path
@@ -184,9 +185,10 @@ class Trainer:
             "kept_epoch": self.kept_epoch,
             "history": [epoch.model_dump() for epoch in self.history],
         }
-        # Through a Python file, a full disk is an OSError like any other.
-        with atomic_file(checkpoint) as draft, draft.open("wb") as file:
-            torch.save(state, file)
+        # Writing to a file itself, PyTorch would turn a full disk's OSError into a RuntimeError without the cause.
+        torch.save(state, serialised := io.BytesIO())
+        with atomic_file(checkpoint) as draft:
+            draft.write_bytes(serialised.getbuffer())
 
     def _restore(self, checkpoint: Path) -> None:
         try:

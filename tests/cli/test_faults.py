@@ -72,10 +72,10 @@ def test_a_kill_at_any_point_leaves_the_old_bundle_or_the_new(cli, commands, bun
         assert cli(*commands[name]).status == 0
     old, new = bundle.manifest.sha256, Predictor(tmp_path / "work" / "bundle").bundle.manifest.sha256
     assert {Predictor(folder / "bundle", warm_up=False).bundle.manifest.sha256 for folder in left} == {old, new}
-    assert len(list(left[5].iterdir())) == 2
-    with storage.atomic_folder(left[5] / "bundle"):
+    littered = next(folder for folder in left if list(folder.glob("*.partial")))
+    with storage.only_writer(littered / "bundle"), storage.atomic_folder(littered / "bundle"):
         pass
-    assert [path.name for path in left[5].iterdir()] == ["bundle"]
+    assert [path.name for path in littered.iterdir()] == ["bundle"]
 
 
 def test_the_draft_of_a_running_command_is_left_alone(tmp_path):
@@ -107,6 +107,13 @@ def test_training_resumes_from_a_kill_at_any_point_and_from_a_full_disk(cli, sma
         assert Run.open(folder / "run").record.weights_sha256 == Run.open(work / "run").record.weights_sha256
 
 
+def test_a_disk_that_fills_up_within_a_checkpoint_is_one_line(cli, small_data, tmp_path):
+    with disk_full_at(1_000_000):
+        finished = cli("train", small_data, *TINY, "--out", tmp_path / "run")
+    assert (finished.status, finished.err.splitlines()[-1].endswith("File too large")) == (1, True)
+    assert [path.name for path in (tmp_path / "run").iterdir()] == ["run.json"]
+
+
 @pytest.fixture
 def job(bundle, tmp_path):
     images = write_set(tmp_path / "images", {"mel": 3, "nv": 3}, first_seed=7000)
@@ -128,7 +135,7 @@ def test_rows_cut_at_any_byte_resume_to_the_same_file(cli, job, tmp_path, name, 
 
 def test_a_full_disk_keeps_the_finished_rows(cli, job, tmp_path):
     command = [*job, "--out", out := tmp_path / "out.jsonl"]
-    with disk_full_at(2000):
+    with disk_full_at(2700):
         assert "kept for --resume" in cli(*command).err
     assert "3 of 8 images have their rows already" in cli(*command, "--resume").err
     assert len([json.loads(line) for line in out.read_text().splitlines()]) == 8
