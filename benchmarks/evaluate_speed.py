@@ -11,7 +11,7 @@ from pathlib import Path
 
 from timers import in_rounds, report, timer
 
-from edge_uq.backends.thread_pool import usable_cores
+from edge_uq.backends.cores import usable_cores
 from edge_uq.bundle import locations
 from edge_uq.data.datasets import read_labelled
 from edge_uq.data.label_files import Columns

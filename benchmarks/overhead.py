@@ -15,8 +15,8 @@ import numpy as np
 from timers import Timer, in_rounds, report, timer
 
 from edge_uq import Predictor
+from edge_uq.backends.cores import usable_cores
 from edge_uq.backends.onnx_runtime import CPU, open_session
-from edge_uq.backends.thread_pool import usable_cores
 from edge_uq.bundle import locations
 from edge_uq.cli.main import program
 from edge_uq.folders import find_images

@@ -13,7 +13,7 @@ import numpy as np
 from timers import Timer, in_rounds, report, timer
 
 from edge_uq import Predictor
-from edge_uq.backends.thread_pool import usable_cores
+from edge_uq.backends.cores import usable_cores
 from edge_uq.bundle import locations
 from edge_uq.runtime.self_test import synthetic_image
 

@@ -1,22 +1,15 @@
 """The threads that do a predictor's decoding and its passes on the CPU."""
 
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+from edge_uq.backends.cores import usable_cores
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-
-# Each worker holds one view's activations, so this also bounds the memory.
-_MAX_BY_DEFAULT = 8
-
-
-def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _MAX_BY_DEFAULT)
 
 
 class ThreadPool(ThreadPoolExecutor):
