@@ -1,8 +1,9 @@
 """`edge-uq infer`"""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
@@ -12,12 +13,16 @@ from edge_uq.bundle import locations
 from edge_uq.cli import options
 from edge_uq.cli.output import console, formats
 from edge_uq.cli.output.isic import Submission
+from edge_uq.cli.output.pictures import picture_paths
 from edge_uq.cli.output.resume import appending, check_unused, take_up
-from edge_uq.errors import EdgeUQError, UsageError
+from edge_uq.errors import BackendError, EdgeUQError, ImageError, UsageError
 from edge_uq.folders import image_files
 from edge_uq.predictor import Predictor, Settings
+from edge_uq.result import Result
 from edge_uq.runtime.registry import BackendName
+from edge_uq.sampling.methods import Method
 from edge_uq.schema import StrEnum
+from edge_uq.storage import atomic_file, only_writer
 
 
 class Format(StrEnum):
@@ -46,6 +51,9 @@ def infer(
     ] = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the rows here, as they finish.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the images that --out has no row for.")] = False,
+    explain: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write a picture here for each image, which explains its answer.")
+    ] = None,
     isic_year: Annotated[
         int | None, typer.Option(min=2018, max=2019, help="For --format isic. Default: by the model's classes.")
     ] = None,
@@ -58,51 +66,91 @@ def infer(
         raise UsageError("--budget-ms chooses T; give one of the two")
     if resume and (not out or budget is not None):
         raise UsageError("--resume needs --out, and the --T of the first run in the place of any --budget-ms")
-    if out and not resume:
-        check_unused(out)
-    files = [str(file) for file in image_files(paths)]
-    # A folder's images keep the cores busy without the warm-up's second session, and one image would not repay it.
-    predictor = Predictor(model or locations.default_bundle(), backend, threads, warm_up=budget is not None)
-    if budget is not None:
-        samples = predictor.samples_within(budget, method)
-    settings = predictor.settings(samples, method, seed)
-    chosen, count = settings.method, None if settings.rule else settings.samples
-    if budget is None and samples not in (None, count):
-        console.log.warning("method %s takes one pass, whatever --T says", chosen)
-    how_many = f"T={count}" if count else f"adaptive T up to {settings.samples}"
-    console.log.info("model %s, method %s, %s, back end %s", predictor.name, chosen, how_many, predictor.backend)
-    writer = _writer(
-        layout or _LAYOUTS.get(out.suffix.lower() if out else ".txt", Format.JSONL),
-        predictor,
-        settings,
-        files,
-        isic_year,
-    )
+    with only_writer(out) if out else nullcontext():
+        if out and not resume:
+            check_unused(out)
+        files = [str(file) for file in image_files(paths)]
+        pictures = picture_paths(files, explain, paths) if explain else {}
+        # A folder keeps the cores busy without the warm-up's second session, and one image would not repay it.
+        predictor = Predictor(model or locations.default_bundle(), backend, threads, warm_up=budget is not None)
+        if budget is not None:
+            samples = predictor.samples_within(budget, method)
+        settings = predictor.settings(samples, method, seed)
+        if budget is None and samples not in (None, settings.samples):
+            console.log.warning("method %s takes one pass, whatever --T says", settings.method)
+        how_many = f"adaptive T up to {settings.samples}" if settings.rule else f"T={settings.samples}"
+        console.log.info(
+            "model %s, method %s, %s, back end %s", predictor.name, settings.method, how_many, predictor.backend
+        )
+        layout = layout or _LAYOUTS.get(out.suffix.lower() if out else ".txt", Format.JSONL)
+        job = _Job(predictor, settings, _writer(layout, predictor, settings, files, isic_year), pictures)
+        failures = job.run(files, out, resume)
+    if failures:
+        console.log.error("%d of %d images have no answer", failures, len(files))
+        raise typer.Exit(1)
 
-    total, failures, statuses = len(files), 0, set()
-    if out and resume:
-        files, failures = take_up(
-            out, writer, files, lambda file: writer.row(predictor.predict(file, samples, method, seed))
-        )
-        console.log.info("%s: %d of %d images have their rows already", out, total - len(files), total)
-    with appending(out, writer.header()) if out else _printing(writer.header()) as write:
-        # On a terminal the rows themselves show the progress.
-        shown = (
-            console.track(files, "Classifying") if out or (sys.stderr.isatty() and not sys.stdout.isatty()) else files
-        )
-        with closing(predictor.predict_many(files, samples, method, seed, return_errors=True)) as answers:
-            for file, answer in zip(shown, answers, strict=True):
+
+@dataclass(frozen=True)
+class _Job:
+    predictor: Predictor
+    settings: Settings
+    writer: formats.Writer
+    pictures: dict[str, Path]
+    """Where each image's explanation goes; empty without --explain."""
+
+    def run(self, files: list[str], out: Path | None, resume: bool) -> int:
+        """Write a row for each file that has none, and return how many files have no answer."""
+        total, failures, statuses, header = len(files), 0, set(), self.writer.header()
+        if out and resume:
+            left, failures = take_up(out, self.writer, files, self._fixed_fields(), self._row)
+            console.log.info("%s: %d of %d images have their rows already", out, total - len(left), total)
+            unexplained = {file for file, picture in self.pictures.items() if not picture.exists()} - set(left)
+            for _ in self._answers([file for file in files if file in unexplained]):
+                pass
+            files = left
+        with appending(out, header) if out else _printing(header) as write, closing(self._answers(files)) as answers:
+            # On a terminal the rows themselves show the progress.
+            tracked = out or (sys.stderr.isatty() and not sys.stdout.isatty())
+            for file, answer in zip(console.track(files, "Classifying") if tracked else files, answers, strict=True):
                 if isinstance(answer, EdgeUQError):
                     failures += 1
-                    write(writer.failure(file, str(answer)))
                 else:
                     statuses.add(answer.calibration)
-                    write(writer.row(answer))
-    if isinstance(writer, formats.Table) and statuses:
-        console.log.info("calibration: %s", ", ".join(statuses))
-    if failures:
-        console.log.error("%d of %d images have no answer", failures, total)
-        raise typer.Exit(1)
+                write(self._line(file, answer))
+        if isinstance(self.writer, formats.Table) and statuses:
+            console.log.info("calibration: %s", ", ".join(statuses))
+        return failures
+
+    @property
+    def _sampling(self) -> tuple[int | None, Method, int]:
+        return None if self.settings.rule else self.settings.samples, self.settings.method, self.settings.seed
+
+    def _fixed_fields(self) -> dict[str, object]:
+        samples, method, seed = self._sampling
+        fields = {"bundle_sha256": self.predictor.bundle.sha256, "method": method, "seed": seed}
+        return fields | {"backend": self.predictor.backend} | ({"samples": samples} if samples else {})
+
+    def _answers(self, files: list[str]) -> Generator[Result | EdgeUQError, None, None]:
+        if not self.pictures:
+            yield from self.predictor.predict_many(files, *self._sampling, return_errors=True)
+            return
+        for file in files:
+            try:
+                explanation = self.predictor.explain(file, *self._sampling)
+            except (ImageError, BackendError) as error:
+                self.pictures[file].unlink(missing_ok=True)  # It would explain an earlier image of that name.
+                yield error
+            else:
+                with atomic_file(self.pictures[file]) as draft:
+                    explanation.picture().save(draft, "PNG", compress_level=1)
+                yield explanation.result
+
+    def _row(self, file: str) -> str:
+        (answer,) = self.predictor.predict_many([file], *self._sampling, return_errors=True)
+        return self._line(file, answer)
+
+    def _line(self, file: str, answer: Result | EdgeUQError) -> str:
+        return self.writer.failure(file, str(answer)) if isinstance(answer, EdgeUQError) else self.writer.row(answer)
 
 
 def _writer(

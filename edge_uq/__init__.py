@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from edge_uq.errors import BackendError, BundleError, EdgeUQError, ImageError, UsageError
+    from edge_uq.explanation.explanation import Explanation
     from edge_uq.live.stillness import Answer
     from edge_uq.live.stream import LiveStream
     from edge_uq.predictor import Predictor
@@ -19,6 +20,7 @@ __all__ = [
     "BundleError",
     "CalibrationStatus",
     "EdgeUQError",
+    "Explanation",
     "ImageError",
     "LiveStream",
     "Method",
@@ -38,7 +40,8 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         """Imports on first use, so that the command line can take charge of Ctrl-C before the slow imports."""
-        for module in ("errors", "sampling.methods", "result", "predictor", "live.stream") if name in __all__ else ():
+        homes = ("errors", "sampling.methods", "result", "predictor", "live.stream", "explanation.explanation")
+        for module in homes if name in __all__ else ():
             if found := getattr(importlib.import_module(f"{__name__}.{module}"), name, None):
                 return found
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

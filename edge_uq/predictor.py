@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Literal, NamedTuple, overload
+from typing import TYPE_CHECKING, Literal, NamedTuple, overload
 
 import numpy as np
 from PIL import Image
@@ -30,6 +30,9 @@ from edge_uq.runtime.sampler import ImageOutputs
 from edge_uq.runtime.self_test import synthetic_image
 from edge_uq.sampling.methods import DEFAULT_T, Method, check_samples
 from edge_uq.sampling.stopping import StoppingRule
+
+if TYPE_CHECKING:
+    from edge_uq.explanation.explanation import Explanation
 
 
 class _Picture(NamedTuple):
@@ -123,12 +126,9 @@ class Predictor:
         (left, top, right, bottom) that holds the lesion and some skin around it; nothing outside it is looked at.
         """
         settings = self.settings(T, method, seed)
-        decoded: list[_Decoded] = [self._picture(image, channels, roi)]
+        picture = self._picture(image, channels, roi)
         with self._in_use():
-            (answer,) = self._decide(decoded, self._draw(decoded, settings), settings)
-        if isinstance(answer, EdgeUQError):
-            raise answer
-        return answer
+            return self._answer(picture, settings)[1]
 
     @overload
     def predict_many(
@@ -188,6 +188,27 @@ class Predictor:
             raise UsageError("predict_lesion needs at least one photograph")
         calibration = self.decision_rule.calibration
         return lesion_result(results, calibration.policy.critical if calibration else ())
+
+    def explain(
+        self,
+        image: ImageSource,
+        T: int | None = None,
+        method: Method | str | None = None,
+        seed: int = 0,
+        channels: Channels = "rgb",
+        *,
+        roi: Sequence[float] | None = None,
+    ) -> "Explanation":
+        """Return `predict`'s result with what led to it: the input, a heat map, the samples and every score."""
+        from edge_uq.explanation.explanation import explain
+
+        settings = self.settings(T, method, seed)
+        picture = self._picture(image, channels, roi)
+        with self._in_use():
+            outputs, result = self._answer(picture, settings)
+            return explain(
+                self.sampler, self.decision_rule, picture.input, picture.quality, outputs, result, bool(settings.rule)
+            )
 
     def samples_within(self, milliseconds: float, method: Method | str | None = None) -> int:
         """Return the largest calibrated T at which this machine answers a decoded image in time, and at least 1."""
@@ -274,6 +295,13 @@ class Predictor:
         spec = self.bundle.manifest.input
         loaded = load_input_image(image, spec, channels, roi)
         return _Picture(loaded, quality.measure(loaded, spec))
+
+    def _answer(self, picture: _Picture, settings: Settings) -> tuple[ImageOutputs, Result]:
+        drawn = self._draw([picture], settings)
+        (answer,) = self._decide([picture], drawn, settings)
+        if isinstance(answer, EdgeUQError):
+            raise answer
+        return drawn[0], answer
 
     def _draw(self, images: list[_Decoded], settings: Settings) -> list[ImageOutputs]:
         if not (readable := [image.input.pixels for image in images if isinstance(image, _Picture)]):

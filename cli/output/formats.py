@@ -5,7 +5,7 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from edge_uq.cli.output.console import log, printable
 from edge_uq.cli.output.isic import Submission
@@ -22,28 +22,35 @@ class Writer(Protocol):
     def failure(self, path: str, error: str) -> str: ...
 
 
+StoredRow = dict[str, Any]
+"""A row as it was read back, by the names of a result's fields. A failure has an `error`."""
+
+
 @runtime_checkable
-class Resumable(Protocol):
+class Resumable(Writer, Protocol):
+    traceable: bool
+    """Whether a row says which bundle, image and settings it came from."""
+
     def name(self, path: str) -> str:
         """Return what an image's row calls it."""
 
-    def read(self, line: str) -> tuple[str, bool]:
-        """Return the name in a row, and whether the row is an error."""
+    def read(self, line: str) -> StoredRow: ...
 
 
 class JsonLines:
+    traceable = True
+
     def name(self, path: str) -> str:
         return path
 
-    def read(self, line: str) -> tuple[str, bool]:
-        fields = json.loads(line)
-        return fields["path"], "error" in fields
+    def read(self, line: str) -> StoredRow:
+        return json.loads(line)
 
     def header(self) -> str:
         return ""
 
     def row(self, result: Result) -> str:
-        return json.dumps(vars(result)) + "\n"
+        return json.dumps(result.as_json_dict()) + "\n"
 
     def failure(self, path: str, error: str) -> str:
         return json.dumps({"path": path, "error": error}) + "\n"
@@ -88,12 +95,15 @@ class Table:
 
 
 class Csv:
+    traceable = True
+
     def __init__(self, classes: Sequence[str]) -> None:
         self._columns = [
             *("path", "label", "confidence", "verdict", "reasons", "prediction_set", "ood"),
             *(f"p_{name}" for name in classes),
             *("entropy", "variance", "bhattacharyya", "mutual_information", *(f"ood_{name}" for name in DISTANCES)),
             *("samples", "method", "model", "backend", "calibration", "error", "risk"),
+            *("seed", "bundle_sha256", "image_sha256"),
         ]
 
     def header(self) -> str:
@@ -102,12 +112,11 @@ class Csv:
     def name(self, path: str) -> str:
         return as_text(path)
 
-    def read(self, line: str) -> tuple[str, bool]:
-        cells = next(csv.reader([line]))
-        return cells[0], bool(cells[self._columns.index("error")])
+    def read(self, line: str) -> StoredRow:
+        return dict(zip(self._columns, next(csv.reader([line])), strict=True))
 
     def row(self, result: Result) -> str:
-        fields = dict(vars(result))
+        fields = result.as_json_dict()
         fields |= {f"p_{name}": value for name, value in result.probabilities.items()}
         fields |= {f"ood_{name}": value for name, value in result.ood_scores.items()}
         fields |= {name: "|".join(fields[name]) for name in ("reasons", "prediction_set")}
@@ -119,6 +128,8 @@ class Csv:
 
 
 class Isic:
+    traceable = False
+
     def __init__(self, submission: Submission, files: Sequence[str]) -> None:
         self._submission = submission
         if twice := [name for name, count in Counter(Path(file).stem for file in files).items() if count > 1]:
@@ -130,8 +141,8 @@ class Isic:
     def name(self, path: str) -> str:
         return as_text(Path(path).stem)
 
-    def read(self, line: str) -> tuple[str, bool]:
-        return next(csv.reader([line]))[0], False
+    def read(self, line: str) -> StoredRow:
+        return {"path": next(csv.reader([line]))[0]}
 
     def row(self, result: Result) -> str:
         return csv_line([Path(result.path or "").stem, *self._submission.scores(result)])

@@ -3,13 +3,21 @@
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
-from edge_uq.cli.output.formats import Resumable, Writer
+from edge_uq.cli.output.formats import Resumable, StoredRow, Writer
 from edge_uq.errors import UsageError
+from edge_uq.storage import atomic_file, sha256
 
 _NUMBER = re.compile(r"(?<![\w.])(\d+\.\d+(?:e-?\d+)?|\d+e-\d+)(?![\w.])")
+
+
+class _Line(NamedTuple):
+    file: str
+    text: bytes
+    row: StoredRow
 
 
 def check_unused(path: Path) -> None:
@@ -19,7 +27,6 @@ def check_unused(path: Path) -> None:
 
 @contextmanager
 def appending(path: Path, header: str) -> Iterator[Callable[[str], None]]:
-    path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("ab", buffering=0) as file:
 
         def write(text: str) -> None:
@@ -37,46 +44,72 @@ def appending(path: Path, header: str) -> Iterator[Callable[[str], None]]:
         yield write
 
 
-def take_up(path: Path, writer: Writer, files: Sequence[str], row_of: Callable[[str], str]) -> tuple[list[str], int]:
-    """Return the files that have no row yet, and how many rows are errors. A last row that is cut short is removed.
+def take_up(
+    path: Path, writer: Writer, files: Sequence[str], settings: dict[str, object], row_of: Callable[[str], str]
+) -> tuple[list[str], int]:
+    """Keep the rows that still hold. Return the files that then have none, and how many kept rows are errors.
 
-    The last answer is worked out again: only if it comes out the same were the model and settings the same.
+    `settings` are the fields that this run gives every result; a file with other values is refused. A row goes if
+    its image has changed since, or if it was cut short. A format that records no hashes keeps no row.
     """
     if not isinstance(writer, Resumable):
         raise UsageError("a table cannot be resumed; use --format jsonl or csv")
     if not path.is_file():
         return list(files), 0
+    lines = _read(path, writer, files)
+    answers = [line for line in lines if not line.row.get("error")]
+    for name, wanted in settings.items():
+        if other := {str(line.row.get(name)) for line in answers if writer.traceable} - {str(wanted)}:
+            cause = "another model, calibration or policy" if name == "bundle_sha256" else "other settings"
+            raise UsageError(
+                f"{path}: its rows came from {cause} ({name} is {min(other)}, not {wanted}); choose another --out"
+            )
+
+    def holds(line: _Line) -> bool:
+        if line.row.get("error"):
+            return _encoded(row_of(line.file)) == line.text
+        with suppress(OSError):
+            return sha256(Path(line.file)) == line.row["image_sha256"]
+        return False
+
+    kept = [line for line in lines if writer.traceable and holds(line)]
+    # No field tells adaptive sampling from a fixed T, so the last answer is worked out again and must be the same.
+    for last in [line for line in (kept if writer.traceable else lines) if not line.row.get("error")][-1:]:
+        if not _alike(_encoded(row_of(last.file)).decode(), last.text.decode()):
+            raise UsageError(
+                f"{path}: its row for {last.file} came from another model, image or settings; choose another --out"
+            )
+    content = _encoded(writer.header()) + b"".join(line.text for line in kept)
+    if len(content) != path.stat().st_size:
+        with atomic_file(path) as draft:
+            draft.write_bytes(content)
+            draft.chmod(path.stat().st_mode)
+    done = {line.file for line in kept}
+    return [file for file in files if file not in done], sum(bool(line.row.get("error")) for line in kept)
+
+
+def _read(path: Path, writer: Resumable, files: Sequence[str]) -> list[_Line]:
+    """Return the whole rows, or raise UsageError if this command did not write the file."""
     foreign = UsageError(
-        f"{path}: not the output of this command, for these paths and this format; choose another --out"
+        f"{path}: not this release's output of this command, for these paths and this format; choose another --out"
     )
     header = _encoded(writer.header())
     by_name = {_encoded(writer.name(file)).decode(): file for file in files}
-    done: set[str] = set()
-    failures, last = 0, None
+    lines: list[_Line] = []
     with path.open("rb") as rows:
-        first = rows.read(len(header))
-        if not header.startswith(first):
+        if not header.startswith(rows.read(len(header))):
             raise foreign
-        whole = len(header) if first == header else 0
-        for line in rows:
-            if not line.endswith(b"\n"):
-                if not (done or header or line.startswith(b'{"path"') or b'{"path"'.startswith(line)):
+        for text in rows:
+            if not text.endswith(b"\n"):
+                if not (lines or header or text.startswith(b'{"path"') or b'{"path"'.startswith(text)):
                     raise foreign
                 break
             try:
-                name, failed = writer.read(line.decode())
-                done.add(file := by_name[_encoded(name).decode()])
+                row = writer.read(text.decode())
+                lines.append(_Line(by_name[_encoded(row["path"]).decode()], text, row))
             except (ValueError, LookupError, TypeError, AttributeError) as error:
                 raise foreign from error
-            failures, whole = failures + failed, whole + len(line)
-            last = last if failed else (file, line)
-    if last and not _alike(_encoded(row_of(last[0])).decode(), last[1].decode()):
-        raise UsageError(
-            f"{path}: its row for {last[0]} came from another model, image or settings; choose another --out"
-        )
-    with path.open("rb+") as rows:
-        rows.truncate(whole)
-    return [file for file in files if file not in done], failures
+    return lines
 
 
 def _encoded(text: str) -> bytes:
