@@ -44,11 +44,15 @@ CHECKS = {
     "heavily-compressed": Check(Reason.COMPRESSED, false_alarms=0.02, margin=1.5, floor=30, of_source=True),
     "too-elongated": Check(Reason.UNFAMILIAR_SHAPE, retake=False, false_alarms=0, margin=0.05, of_source=True),
     "too-square": Check(Reason.UNFAMILIAR_SHAPE, retake=False, false_alarms=0, margin=0.05, of_source=True),
+    # "blurred" must let the smoothest skin pass. This one compares a picture's fine detail with its own coarse detail.
+    "soft": Check(Reason.BLURRED, false_alarms=0.01, margin=0.02),
 }
 RETAKE_REASONS = frozenset(check.reason for check in CHECKS.values() if check.retake)
 CLIPPED, WHITE = 250, 245
 # Twelve-bit data in a 16-bit file stays below level 16; resizing overshoots that a little.
 DARKEST_USABLE = 24
+FLAT = 1e-3
+"""Added to the coarse detail, so that a picture without any counts as soft."""
 MAX_LESION_CONTRAST = 40
 """What is this many levels darker than the field's mean is lesion, however dark the darkest spot."""
 
@@ -68,17 +72,20 @@ def measure(image: InputImage, spec: InputSpec) -> Floats:
     clipped = np.count_nonzero(levels >= CLIPPED) if highest >= CLIPPED else 0
     white = cv2.countNonZero(cv2.inRange(inside, np.full(3, WHITE), np.full(3, 255))) if highest >= WHITE else 0
     green = cv2.extractChannel(pixels, 1).astype(np.float32)
+    # At half size: sensor noise and JPEG blocks would pass for detail at full size.
+    fine, coarse = _detail(green, field, 2), _detail(green, field, 4)
     scores = {
         "too-dark": -cv2.norm(levels, cv2.NORM_L1) / levels.size,
         "too-bright": clipped / levels.size,
         "glare": 3 * white / levels.size,
-        "blurred": -_detail(green, field),
+        "blurred": -min(fine),
         "small-lesion": -_lesion_span(green, field, lesion_cell(spec)),
         "low-resolution": image.magnification,
         # Shrinking a picture averages its compression errors away.
         "heavily-compressed": image.quantisation * min(image.magnification, 1),
         "too-elongated": aspect,
         "too-square": -aspect,
+        "soft": -min(small / (large + FLAT) for small, large in zip(fine, coarse, strict=True)),
     }
     return np.array([*(scores[name] for name in CHECKS), highest])
 
@@ -102,19 +109,20 @@ def _cells_inside(field: Flags | None, cell: int) -> Pixels | None:
     return None if field is None else (_pooled(field.astype(np.float32), cell) > 0.999).astype(np.uint8)
 
 
-def _detail(green: Floats, field: Flags | None) -> float:
-    """Return the mean second difference in the smoothest of four directions. Motion blurs only one of them."""
-    # At half size: sensor noise and JPEG blocks would pass for detail at full size.
-    half, inside = _pooled(green, 2), _cells_inside(field, 2)
-    middle, inside = 2 * half[1:-1, 1:-1], None if inside is None else inside[1:-1, 1:-1]
+def _detail(green: Floats, field: Flags | None, cell: int) -> list[float]:
+    """Return the cells' mean second difference in each of four directions. Motion blurs only one of them."""
+    cells, inside = _pooled(green, cell), _cells_inside(field, cell)
+    middle, inside = 2 * cells[1:-1, 1:-1], None if inside is None else inside[1:-1, 1:-1]
+    if not middle.size:
+        return [0] * 4
     pairs = (
-        (half[1:-1, :-2], half[1:-1, 2:]),
-        (half[:-2, 1:-1], half[2:, 1:-1]),
-        (half[:-2, :-2], half[2:, 2:]),
-        (half[:-2, 2:], half[2:, :-2]),
+        (cells[1:-1, :-2], cells[1:-1, 2:]),
+        (cells[:-2, 1:-1], cells[2:, 1:-1]),
+        (cells[:-2, :-2], cells[2:, 2:]),
+        (cells[:-2, 2:], cells[2:, :-2]),
     )
     count = middle.size if inside is None else max(1, cv2.countNonZero(inside))
-    return min(cv2.norm(cv2.add(*pair), middle, cv2.NORM_L1, inside) for pair in pairs) / count
+    return [cv2.norm(cv2.add(*pair), middle, cv2.NORM_L1, inside) / count for pair in pairs]
 
 
 def _lesion_span(green: Floats, field: Flags | None, cell: int) -> float:

@@ -10,6 +10,8 @@ from edge_uq.imaging.loading import load_input_image
 
 SPOIL = {
     "blurred": lambda frame: cv2.GaussianBlur(frame, (0, 0), 8),
+    "blurred slightly": lambda frame: cv2.GaussianBlur(frame, (0, 0), 3),
+    "blurred by motion": lambda frame: cv2.filter2D(frame, -1, np.eye(15) / 15),
     "too-dark": lambda frame: cv2.convertScaleAbs(frame, alpha=0.25),
     "too-bright": lambda frame: cv2.convertScaleAbs(frame, alpha=2.2),
     "glare": lambda frame: cv2.circle(frame.copy(), (150, 120), 45, (255, 255, 255), cv2.FILLED),
@@ -37,6 +39,18 @@ def test_stripes_are_blurred_along_their_length():
     assert scores(stripes)["blurred"] == 0
 
 
+@pytest.mark.parametrize("contrast", [20, 100])
+def test_softness_falls_with_blur_whatever_the_contrast(contrast):
+    texture = np.random.default_rng(0).normal(0, 1, (160, 160))
+    found = [
+        -scores((128 + contrast * plane / np.abs(plane).max())[..., None].repeat(3, 2).astype(np.uint8))["soft"]
+        for plane in (texture, cv2.GaussianBlur(texture, (0, 0), 3))
+    ]
+    # White noise loses half its amplitude with each halving.
+    assert found[0] == pytest.approx(2, rel=0.1)
+    assert found[1] < 0.5
+
+
 @pytest.mark.parametrize("diameter", [12, 40, 100])
 def test_a_lesions_span_is_its_diameter(diameter):
     skin = np.full((160, 160, 3), (210, 170, 150), np.uint8)
@@ -61,11 +75,12 @@ def test_a_surround_hides_no_fault_and_is_none(level):
 
 def test_thresholds_by_hand():
     found = np.array([[-150, 0, 0, -4, -40, 0.5, 10, 1.2, -1.2, 240], [-100, 0.1, 0, -2, -30, 0.6, 20, 1.4, -1.4, 255]])
-    assert quality_thresholds(found).tolist() == pytest.approx([-90, 0.11, 0.01, -1.8, -27, 1, 50, 1.47, -1.14])
+    found = np.insert(found, -1, [-0.7, -0.5], axis=1)
+    assert quality_thresholds(found).tolist() == pytest.approx([-90, 0.11, 0.01, -1.8, -27, 1, 50, 1.47, -1.14, -0.49])
 
 
 @pytest.mark.parametrize("fault", [None, *SPOIL])
 def test_real_images_are_retaken_only_when_spoilt(reference, stopping_images, fault):
     frames = [SPOIL.get(fault, np.copy)(cv2.imread(one.path, cv2.IMREAD_COLOR_RGB)) for one in stopping_images[:100]]
     retaken = [result for result in reference.predict_many(frames, method="single") if result.verdict == "retake"]
-    assert sum(fault in result.reasons for result in retaken) >= 90 if fault else len(retaken) <= 3
+    assert sum(fault.split()[0] in result.reasons for result in retaken) >= 90 if fault else len(retaken) <= 3
