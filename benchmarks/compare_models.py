@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import paired
 from markdown_tables import table
-from reference import CANCERS
 
 from edge_uq import Method, Predictor, Verdict
 from edge_uq.arrays import Integers
@@ -24,7 +23,7 @@ def statistics(scored: ScoredSets) -> dict[str, Callable[[Integers], float]]:
     right, melanoma = mean.argmax(axis=1) == labels, labels == scored.predictor.classes.index("mel")
     confidence, entropy = np.array([(result.confidence, result.entropy) for result in results]).T
     risk = np.array([result.risk for result in results])
-    cancer = np.isin(np.array(scored.predictor.classes)[labels], CANCERS)
+    cancer = scored.predictor.decision_rule.calibration.policy.is_critical(scored.predictor.classes)[labels]
     accepted = np.array([result.verdict is Verdict.ACCEPT for result in results])
     return {
         "cancer AUROC": lambda i: metrics.auroc(risk[i], cancer[i]),

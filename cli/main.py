@@ -16,7 +16,7 @@ _EXTRAS |= dict.fromkeys(
 )
 _EXTRAS |= dict.fromkeys(("fastapi", "starlette", "uvicorn", "anyio"), "serve")
 
-_COMMANDS = ("train", "export", "calibrate", "infer", "evaluate", "inspect", "benchmark")
+_COMMANDS = ("train", "export", "calibrate", "infer", "serve", "monitor", "evaluate", "inspect", "benchmark")
 
 
 def _show_version(wanted: bool) -> None:

@@ -13,6 +13,7 @@ from edge_uq.calibration.fitting.method_fit import MethodFitter
 from edge_uq.calibration.fitting.parzen import parzen_threshold
 from edge_uq.calibration.samples import Samples, Summary, running_means, summarise, thinned
 from edge_uq.decision import quality
+from edge_uq.decision.baseline import Levels, levels
 from edge_uq.decision.ood_scores import OOD_SCORES
 from edge_uq.decision.thresholds import Calibration, MethodCalibration, Policy
 from edge_uq.decision.verdict import deciding_thresholds, ood_reasons
@@ -48,7 +49,7 @@ def fit_calibration(
     fitter = MethodFitter(held.labels, held.lesions, classes, policy)
     quality_thresholds = named_quality_thresholds(held.quality_thresholds)
     unusable = {} if held.quality is None else quality.faults(held.quality, quality_thresholds)
-    distance_thresholds = ood_thresholds(usable_distances(held), artefacts)
+    distance_thresholds = fit_distance_thresholds(held, artefacts)
     few = {method: thinned(samples) for method, samples in held.samples.items()}
 
     def fit(method: Method, taken: int | StoppingRule, mean: Floats) -> MethodCalibration:
@@ -72,6 +73,8 @@ def fit_calibration(
         policy=policy,
         class_counts=tuple(np.bincount(held.labels, minlength=len(classes)).tolist()),
         distance_thresholds=distance_thresholds,
+        distance_levels=distance_levels(held),
+        distance_images=len(held.labels),
         ood_measure=field.measure if field else None,
         by_method={method: fit_each_count(method, samples) for method, samples in held.samples.items()},
         quality_thresholds=quality_thresholds,
@@ -85,20 +88,22 @@ def fit_calibration(
     return calibration
 
 
-def usable_distances(held: CalibrationOutputs) -> dict[str, Floats]:
-    """Return the distances of the images that pass the quality checks. The others would only loosen the thresholds."""
-    if held.quality is None:
-        return held.distances
-    faults = quality.faults(held.quality, named_quality_thresholds(held.quality_thresholds))
-    usable = ~np.any(list(faults.values()), axis=0)
-    return {name: values[usable] if usable.any() else values for name, values in held.distances.items()}
-
-
-def ood_thresholds(scores: dict[str, Floats], artefacts: bool = False) -> dict[str, float]:
+def fit_distance_thresholds(held: CalibrationOutputs, artefacts: bool) -> dict[str, float]:
+    """Return each distance's threshold. Images that fail a quality check are left out: they would only loosen it."""
+    usable = np.ones(len(held.labels), bool)
+    if held.quality is not None:
+        faults = quality.faults(held.quality, named_quality_thresholds(held.quality_thresholds))
+        usable = ~np.any(list(faults.values()), axis=0)
     return {
-        name: conformal.upper_threshold(values, OOD_SCORES[name].allowed_false_alarms(artefacts))
-        for name, values in scores.items()
+        name: conformal.upper_threshold(
+            values[usable] if usable.any() else values, OOD_SCORES[name].allowed_false_alarms(artefacts)
+        )
+        for name, values in held.distances.items()
     }
+
+
+def distance_levels(held: CalibrationOutputs) -> dict[str, Levels]:
+    return {name: levels(values) for name, values in held.distances.items()}
 
 
 def named_quality_thresholds(found: Floats | None) -> dict[str, float]:
@@ -115,7 +120,7 @@ def measure_thresholds(
 ) -> dict[str, float]:
     """Return the thresholds of the uncertainty measures."""
     scores = summary.scores
-    found = ood_thresholds(scores)
+    found = {name: conformal.upper_threshold(values, OOD_SCORES[name].false_alarms) for name, values in scores.items()}
     if field:
         in_field = summarise(field.samples[method], taken).scores
         crossings = {name: parzen_threshold(scores[name], in_field[name]) for name in scores}

@@ -1,16 +1,19 @@
 """From one method's mean probabilities to its scaling and its thresholds."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from edge_uq.arrays import Floats, Integers
+from edge_uq.arrays import Flags, Floats, Integers
 from edge_uq.calibration import conformal, metrics, risk_control
 from edge_uq.calibration.fitting.scaling import Scaling, fit_scaling, held_out_rescaled
-from edge_uq.decision import thresholds
+from edge_uq.decision import quality, thresholds, uncertainty
+from edge_uq.decision.baseline import Baseline, levels
 from edge_uq.decision.thresholds import MethodCalibration, OperatingPoint, Policy
-from edge_uq.decision.verdict import Reasons, apply_accept_rule
+from edge_uq.decision.verdict import Decisions, Reasons, apply_accept_rule
+from edge_uq.result import Verdict
 
 SENSITIVITIES = (0.9, 0.95, 0.98, 0.99)
 """The thresholds for these are stored too, so that `evaluate` can show what each would give."""
@@ -21,6 +24,7 @@ class MethodFitter:
 
     def __init__(self, labels: Integers, lesions: Integers | None, classes: Sequence[str], policy: Policy) -> None:
         self._labels, self._policy, self._is_critical = labels, policy, policy.is_critical(classes)
+        self._classes = classes
         self._lesions = np.arange(len(labels)) if lesions is None else lesions
         self._search = risk_control.uncorrected_accept_threshold if lesions is None else risk_control.accept_threshold
         # The error limit counts one photograph of each lesion, chosen without a look at its answer.
@@ -80,4 +84,27 @@ class MethodFitter:
             ece=metrics.ece(decisions.confidence, right),
             accepted=int(decisions.accepted.sum()),
             accepted_wrong=int((decisions.accepted & ~right).sum()),
+            baseline=self._baseline(mean, decisions),
+        )
+
+    def _baseline(self, mean: Floats, decisions: Decisions) -> Baseline:
+        reasons, accepted, predicted = decisions.reasons, decisions.accepted, mean.argmax(axis=1)
+        faults = [holds for reason, holds in reasons.items() if reason in quality.RETAKE_REASONS]
+        retake = np.any([np.zeros_like(accepted), *faults], axis=0)
+        fields: dict[str, Mapping[Any, Flags]] = {
+            "verdict": {Verdict.ACCEPT: accepted, Verdict.REFER: ~accepted & ~retake, Verdict.RETAKE: retake},
+            "reasons": reasons,
+            "label": {name: predicted == number for number, name in enumerate(self._classes)},
+        }
+        entropy = uncertainty.predictive_entropy(mean[:, None])
+        return Baseline(
+            counts={
+                field: {str(value): int(holds.sum()) for value, holds in values.items() if holds.any()}
+                for field, values in fields.items()
+            },
+            scores={
+                "confidence": levels(decisions.confidence),
+                "risk": levels(decisions.risk),
+                "entropy": levels(entropy),
+            },
         )

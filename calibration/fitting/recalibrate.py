@@ -8,12 +8,12 @@ from pathlib import Path
 from edge_uq.bundle.store import Bundle, check_replaceable
 from edge_uq.calibration.fitting.fit import (
     UnlabelledSamples,
+    distance_levels,
     fit_calibration,
+    fit_distance_thresholds,
     measure_thresholds,
     named_quality_thresholds,
     nested_counts,
-    ood_thresholds,
-    usable_distances,
 )
 from edge_uq.calibration.fitting.measurement import (
     CalibrationImages,
@@ -139,7 +139,7 @@ def _with_new_thresholds(
 
     def refitted(fitted: MethodCalibration, method: Method, taken: int | StoppingRule) -> MethodCalibration:
         found = measure_thresholds(summarise(samples[method], taken), method, taken, field)
-        return fitted.model_copy(update={"ood_thresholds": found})
+        return fitted.model_copy(update={"ood_thresholds": found, "baseline": None})
 
     changes = {
         "by_method": {
@@ -149,7 +149,9 @@ def _with_new_thresholds(
         "adaptive": {
             method: refitted(one, method, old.stopping) for method, one in old.adaptive.items() if old.stopping
         },
-        "distance_thresholds": ood_thresholds(usable_distances(held), artefacts),
+        "distance_thresholds": fit_distance_thresholds(held, artefacts),
+        "distance_levels": distance_levels(held),
+        "distance_images": len(held.labels),
         "ood_measure": field.measure if field else None,
         "quality_thresholds": named_quality_thresholds(held.quality_thresholds),
         "new_camera": True,

@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from edge_uq.arrays import Flags, Floats, Integers
+from edge_uq.decision.baseline import Baseline, Levels
 from edge_uq.sampling.methods import Method
 from edge_uq.sampling.stopping import StoppingRule
 from edge_uq.schema import FrozenModel, stored_as
@@ -52,6 +53,8 @@ class MethodCalibration(FrozenModel):
     risk_threshold: float | None = None
     """An image is cleared only with a lower risk, so 0 clears none. None where no sensitivity is promised."""
     alternatives: tuple[OperatingPoint, ...] = ()
+    baseline: Baseline | None = None
+    """For `monitor`. Formats 1 and 2 have none, nor has a calibration whose last images had no labels."""
 
 
 class Policy(FrozenModel):
@@ -97,6 +100,9 @@ class Calibration(FrozenModel):
     lesions: int | None = None
     """The number of separate lesions behind both limits. Formats 1 and 2 counted images."""
     promised: tuple[PromisedGroup, ...] = ()
+    distance_levels: dict[str, Levels] = Field(default_factory=dict)
+    distance_images: int = 0
+    """With `distance_levels`, how each distance was distributed over how many images, for `monitor`."""
     build: str | None = None
     """The TensorRT engine that was measured."""
 

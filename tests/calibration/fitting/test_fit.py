@@ -5,7 +5,7 @@ from sklearn.covariance import LedoitWolf
 
 from edge_uq import Method, UsageError
 from edge_uq.calibration import conformal, samples
-from edge_uq.calibration.fitting.fit import fit_calibration, ood_thresholds
+from edge_uq.calibration.fitting.fit import fit_calibration, fit_distance_thresholds
 from edge_uq.calibration.fitting.measurement import CalibrationOutputs
 from edge_uq.calibration.fitting.ood import InDistributionFeatures, fit_mahalanobis
 from edge_uq.calibration.fitting.parzen import parzen_threshold
@@ -46,9 +46,9 @@ def test_an_upper_limit_by_hand():
 
 
 def test_training_with_artefacts_tightens_the_image_distance_alone():
-    scores = dict.fromkeys(("lesion", "image"), np.arange(1.0, 100))
-    assert ood_thresholds(scores) == {"lesion": 96, "image": 99}
-    assert ood_thresholds(scores, artefacts=True) == {"lesion": 96, "image": 96}
+    held = CalibrationOutputs({}, np.zeros(99, int), dict.fromkeys(("lesion", "image"), np.arange(1.0, 100)))
+    assert fit_distance_thresholds(held, artefacts=False) == {"lesion": 96, "image": 99}
+    assert fit_distance_thresholds(held, artefacts=True) == {"lesion": 96, "image": 96}
 
 
 def test_conformal_sets_cover_every_class():

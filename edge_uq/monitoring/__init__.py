@@ -1,0 +1,1 @@
+"""Whether the answers in the field have drifted from the calibration."""
