@@ -40,7 +40,7 @@ class DatasetOutputs:
             for block in blocks(self.samples[method])
             for own, count in zip(block, rule.counts(block) if rule else [None] * len(block), strict=True)
         )
-        rows = zip(taken, self.features, self.statistics, self.quality, strict=True)
+        rows = zip(taken, decision_rule.distance_scores(self.features, self.statistics), self.quality, strict=True)
         return [decision_rule.result(method, *row, adaptive=bool(rule)) for row in rows]
 
 

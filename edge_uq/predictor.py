@@ -313,20 +313,23 @@ class Predictor:
     def _decide(
         self, images: list[_Decoded], drawn: list[ImageOutputs], settings: Settings
     ) -> Iterator[Result | EdgeUQError]:
-        method, waiting = settings.method, iter(drawn)
+        distances = []
+        if drawn:
+            vectors = np.stack([one.features for one in drawn]), np.stack([one.statistics for one in drawn])
+            with np.errstate(all="ignore"):  # What is not finite is refused below.
+                distances = self.decision_rule.distance_scores(*vectors)
+        method, waiting = settings.method, zip(drawn, distances, strict=True)
         for image in images:
             if isinstance(image, ImageError):
                 yield image
                 continue
-            one = next(waiting)
+            one, scores = next(waiting)
             try:
                 one.check_finite(self.backend)
             except BackendError as error:
                 yield BackendError(f"{image.input.path or 'image'}: {error}")
                 continue
-            result = self.decision_rule.result(
-                method, one.samples[method], one.features, one.statistics, image.quality, bool(settings.rule)
-            )
+            result = self.decision_rule.result(method, one.samples[method], scores, image.quality, bool(settings.rule))
             yield replace(
                 result,
                 path=image.input.path,

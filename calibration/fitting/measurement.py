@@ -9,7 +9,7 @@ import numpy as np
 
 from edge_uq.arrays import Floats, Integers
 from edge_uq.calibration import conformal
-from edge_uq.calibration.fitting.ood import InDistributionFeatures, distance_scores
+from edge_uq.calibration.fitting.ood import InDistributionFeatures
 from edge_uq.calibration.outputs import run_dataset
 from edge_uq.calibration.samples import Samples
 from edge_uq.data.datasets import class_numbers
@@ -103,7 +103,7 @@ def measure(
     if train:
         features = InDistributionFeatures.measure(sampler, train, class_numbers(train, classes), track)
         distances = features.fit()
-        scores = distance_scores(distances, outputs.features, outputs.statistics)
+        scores = distances.scores(outputs.features, outputs.statistics)
         # A picture's quality does not depend on the weights, so the training images count too.
         quality = np.concatenate([outputs.quality, features.plain.quality])
     else:

@@ -96,14 +96,6 @@ class InDistributionFeatures:
         scores: dict[str, Floats] = {}
         for _, held in GroupKFold(_FOLDS).split(self.labels, groups=groups):
             distances = self.fit(~np.isin(np.arange(len(groups)), held), kept)
-            for name, found in distance_scores(
-                distances, self.plain.features[held], self.plain.statistics[held]
-            ).items():
+            for name, found in distances.scores(self.plain.features[held], self.plain.statistics[held]).items():
                 scores.setdefault(name, np.empty(len(groups)))[held] = found
         return scores
-
-
-def distance_scores(distances: Distances, features: Floats, statistics: Floats) -> dict[str, Floats]:
-    """Return each distance as (N,), a few images at a time: one image against every centre is a large array."""
-    parts = [distances.scores(features[at : at + 64], statistics[at : at + 64]) for at in range(0, len(features), 64)]
-    return {name: np.concatenate([part[name] for part in parts]) for name in distances.fitted}

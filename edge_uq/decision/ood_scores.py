@@ -4,10 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
+
 from edge_uq.arrays import Floats
 from edge_uq.decision import uncertainty
 from edge_uq.decision.mahalanobis import Mahalanobis, unit_length
 from edge_uq.result import Reason
+
+# One image against every centre is a large array.
+_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -76,6 +81,10 @@ class Distances:
 
     def scores(self, features: Floats, statistics: Floats) -> dict[str, Floats]:
         """Return each distance as (...), from (..., D) features and (..., K) statistics."""
+        if features.ndim == 2 and len(features) > _AT_ONCE:
+            starts = range(0, len(features), _AT_ONCE)
+            parts = [self.scores(features[at : at + _AT_ONCE], statistics[at : at + _AT_ONCE]) for at in starts]
+            return {name: np.concatenate([part[name] for part in parts]) for name in self.fitted}
         return {name: one(DISTANCES[name].points(features, statistics)) for name, one in self.fitted.items()}
 
     def tensors(self) -> dict[str, Floats]:

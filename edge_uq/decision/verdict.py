@@ -82,23 +82,30 @@ class DecisionRule:
     calibration: Calibration | None
     distances: Distances | None
 
+    def distance_scores(self, features: Floats, statistics: Floats) -> list[dict[str, Floats]]:
+        """Return each image's distances, from (N, D) features and (N, K) statistics.
+
+        Several images at once share one reading of the matrices, which is most of the time that it takes.
+        """
+        found = self.distances.scores(features, statistics) if self.distances else {}
+        return [{name: values[image] for name, values in found.items()} for image in range(len(features))]
+
     def result(
         self,
         method: Method,
         samples: Floats,
-        features: Floats,
-        statistics: Floats,
+        distances: dict[str, Floats],
         quality_scores: Floats,
         adaptive: bool = False,
     ) -> Result:
-        """Return one image's result, from its finite (T, classes) samples and its `quality.measure` scores.
+        """Return one image's result, from its finite (T, classes) samples, its distances and its quality scores.
 
         `adaptive` says that the calibration's stopping rule chose T.
         """
         calibration, count = self.calibration, None if adaptive else len(samples)
         samples = samples.astype(np.float64)
         mean = samples.mean(axis=0)
-        scores = uncertainty_scores(samples) | (self.distances.scores(features, statistics) if self.distances else {})
+        scores = uncertainty_scores(samples) | distances
         ood = ood_reasons(scores, self.ood_thresholds(method, count))
         faults = quality.faults(quality_scores, calibration.quality_thresholds if calibration else {})
         if calibration and method.calibration_key in calibration.by_method:

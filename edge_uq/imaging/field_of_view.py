@@ -1,5 +1,7 @@
 """Finding a dermatoscope's field of view within its surround: a black or white ring, or bars."""
 
+from typing import cast
+
 import cv2
 import numpy as np
 from PIL import Image
@@ -20,10 +22,11 @@ _STRAY_SHARE = 0.005
 def field_box(frame: Image.Image) -> Box:
     """Return the frame without the rows and columns at its edges that hold nothing but surround."""
     whole = (0, 0, *frame.size)
-    corners = [frame.crop((x, y, x + 1, y + 1)) for x in (0, frame.width - 1) for y in (0, frame.height - 1)]
-    if not (ranges := _surround_ranges([corner.convert("RGB").tobytes() for corner in corners])):
+    frame = frame if frame.mode == "RGB" else frame.convert("RGB")
+    corners = [frame.getpixel((x, y)) for x in (0, frame.width - 1) for y in (0, frame.height - 1)]
+    if not (ranges := _surround_ranges([bytes(cast(tuple[int, ...], corner)) for corner in corners])):
         return whole
-    content = ~_within(np.asarray(frame if frame.mode == "RGB" else frame.convert("RGB")), ranges)
+    content = ~_within(np.asarray(frame), ranges)
     columns, rows = (
         np.flatnonzero(content.sum(axis, np.int32) > _STRAY_SHARE * content.shape[axis]) for axis in (0, 1)
     )

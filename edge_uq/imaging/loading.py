@@ -28,7 +28,7 @@ Channels: TypeAlias = Literal["rgb", "bgr"]
 
 MAX_PIXELS = 128_000_000
 MAX_FILE_BYTES = 512_000_000
-_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP")
+PILLOW_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP")
 # The filters of `warnings` belong to the whole process.
 _WARNINGS_TURN = threading.Lock()
 
@@ -148,7 +148,7 @@ def _decode(content: bytes, min_side: int | None) -> _Decoded:
     try:
         with _WARNINGS_TURN, warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-            image: Image.Image = Image.open(file, formats=_FORMATS)
+            image: Image.Image = Image.open(file, formats=PILLOW_FORMATS)
     except Image.DecompressionBombError as error:
         raise too_many_pixels(MAX_PIXELS) from error
     except UnidentifiedImageError as error:

@@ -7,7 +7,7 @@ from PIL import Image
 
 from edge_uq.errors import too_many_pixels
 from edge_uq.imaging import dicom, heic
-from edge_uq.imaging.loading import _FORMATS
+from edge_uq.imaging.loading import PILLOW_FORMATS
 
 _DEFLATED_DICOM = b"1.2.840.10008.1.2.1.99"
 
@@ -38,5 +38,5 @@ def _pixels(content: bytes) -> int:
 
         width, height = pillow_heif.open_heif(file).size
     else:
-        width, height = Image.open(file, formats=_FORMATS).size
+        width, height = Image.open(file, formats=PILLOW_FORMATS).size
     return int(width * height)

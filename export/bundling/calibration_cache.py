@@ -18,6 +18,7 @@ from edge_uq.bundle.store import read_tensors, write_tensors
 from edge_uq.calibration.fitting.measurement import CalibrationOutputs
 from edge_uq.calibration.samples import Samples
 from edge_uq.decision.ood_scores import Distances
+from edge_uq.decision.quality import CHECKS
 from edge_uq.decision.thresholds import MIN_PROBABILITY
 from edge_uq.errors import BundleError
 from edge_uq.export.precision.qdq import Ranges
@@ -54,7 +55,8 @@ class CalibrationCache:
         """Return whether it holds all that a new measurement would."""
         stored = self.held.samples
         enough = all(m in stored and (stored[m].shape[1] >= T or not m.is_sampled) for m in methods)
-        return enough and self.held.lesions is not None and len(self.held.labels) == images
+        checks = 0 if self.held.quality_thresholds is None else len(self.held.quality_thresholds)
+        return enough and checks == len(CHECKS) and len(self.held.labels) == images
 
     def inherit(self, sampler: Sampler, methods: Sequence[Method], T: int) -> "CalibrationCache | None":
         """Return what it holds of these methods up to T, if the sampler gives its golden outputs."""

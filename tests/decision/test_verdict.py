@@ -35,13 +35,8 @@ def judged(probabilities, features=(1, 0), statistics=(1, 0), calibration=CALIBR
     decision_rule = DecisionRule(
         "model", "cpu", ("bkl", "mel", "nv"), calibration, calibration and Distances({"lesion": UNIT, "image": UNIT})
     )
-    return decision_rule.result(
-        Method.SINGLE,
-        np.array([probabilities]),
-        np.array(features),
-        np.array(statistics),
-        np.array([-150, 0, 0, -5, 255]),
-    )
+    (distances,) = decision_rule.distance_scores(np.array([features]), np.array([statistics]))
+    return decision_rule.result(Method.SINGLE, np.array([probabilities]), distances, np.array([-150, 0, 0, -5, 255]))
 
 
 SURE = [0.02, 0.01, 0.97]
