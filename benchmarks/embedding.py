@@ -1,7 +1,6 @@
-"""The shipped model inside an application, on its test split: retakes, repeated tries, the standalone file."""
+"""The shipped model inside an application, on its test split: retakes and repeated tries."""
 
 import argparse
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,9 +10,7 @@ from held_back import held_back
 from markdown_tables import table
 
 from edge_uq import Predictor, Verdict
-from edge_uq.backends.onnx_runtime import CPU, open_session
 from edge_uq.calibration.evaluation.bootstrap import Bootstrap, Estimate
-from edge_uq.export import write_standalone
 from edge_uq.imaging.loading import load_input_image
 from edge_uq.live.stillness import StillnessTracker
 
@@ -75,18 +72,6 @@ def wrong_accepts(predictor: Predictor, melanomas: list[np.ndarray]) -> dict[str
     }
 
 
-def standalone(predictor: Predictor, frames: list[np.ndarray]) -> dict[str, Estimate]:
-    with tempfile.TemporaryDirectory() as folder:
-        session = open_session(write_standalone(predictor.bundle.folder, Path(folder) / "one.onnx", T=16), CPU, 2)
-    inputs = [load_input_image(frame, predictor.bundle.manifest.input).pixels for frame in frames]
-    found = [session.run(["verdict", "label"], {"square": pixels}) for pixels in inputs]
-    same = [
-        (list(Verdict)[verdict[0]], predictor.classes[label[0]]) == (result.verdict, result.label)
-        for (verdict, label), result in zip(found, predictor.predict_many(frames, 16), strict=True)
-    ]
-    return {"standalone at T=16: the runtime's verdict and label": share(same)}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
@@ -94,7 +79,7 @@ def main() -> None:
     examples = [image.example for image in held_back(parser.parse_args().data, predictor)]
     frames = [cv2.imread(example.path, cv2.IMREAD_COLOR_RGB) for example in examples]
     melanomas = [frame for frame, example in zip(frames, examples, strict=True) if example.label == "mel"]
-    figures = retakes(predictor, frames) | wrong_accepts(predictor, melanomas) | standalone(predictor, frames[::6])
+    figures = retakes(predictor, frames) | wrong_accepts(predictor, melanomas)
     print(table(["figure", "value", "n"], [[name, figure, figure.n] for name, figure in figures.items()]))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 from numpy.typing import ArrayLike, NDArray
-from onnx import NodeProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 # From opset 20, TensorRT takes GridSample's `linear` for nearest-neighbour.
 OPSET = 18
@@ -47,6 +47,21 @@ class Builder:
         return name
 
 
+def flag(op: Builder, comparison: str, values: str, limit: str | float) -> str:
+    """Return a comparison of float32 values as 1.0 or 0.0."""
+    return op("Cast", op(comparison, values, limit if isinstance(limit, str) else float(limit)), to=TensorProto.FLOAT)
+
+
+def places(op: Builder, count: str) -> str:
+    """Return 0, 1, 2 and so on, as float32 (count,)."""
+    return op("Cast", op("Range", 0, count, 1), to=TensorProto.FLOAT)
+
+
+def reads(node: NodeProto) -> set[str]:
+    """Return the names of a node's inputs, and of all that its branches read."""
+    return set(node.input).union(*(reads(inner) for attribute in node.attribute for inner in attribute.g.node))
+
+
 def needed(nodes: Sequence[NodeProto], outputs: Iterable[str], stop_at: Iterable[str] = ()) -> list[NodeProto]:
     """Return the nodes that `outputs` depend on, in running order."""
     given = set(stop_at)
@@ -55,7 +70,7 @@ def needed(nodes: Sequence[NodeProto], outputs: Iterable[str], stop_at: Iterable
     for node in reversed(nodes):
         if wanted.intersection(node.output):
             kept.append(node)
-            wanted.update(set(node.input) - given - {""})
+            wanted.update(reads(node) - given - {""})
     return kept[::-1]
 
 
@@ -71,7 +86,7 @@ def renamed(node: NodeProto, names: dict[str, str]) -> NodeProto:
 def replace_nodes(graph: onnx.GraphProto, nodes: Sequence[NodeProto]) -> None:
     """Give the graph these nodes, less those that no output needs, and drop the tensors that none reads."""
     kept = [renamed(node, {}) for node in needed(nodes, [output.name for output in graph.output])]
-    used = {name for node in kept for name in node.input}
+    used = {name for node in kept for name in reads(node)}
     for position in reversed(range(len(graph.initializer))):
         if graph.initializer[position].name not in used:
             del graph.initializer[position]

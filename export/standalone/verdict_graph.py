@@ -9,6 +9,7 @@ from edge_uq.decision.ood_scores import DISTANCES, OOD_SCORES
 from edge_uq.decision.thresholds import MIN_PROBABILITY
 from edge_uq.decision.verdict import DecisionRule, method_calibration
 from edge_uq.export.graph.editing import Builder
+from edge_uq.export.standalone.framing_graph import Framed
 from edge_uq.export.standalone.quality_graph import add_quality
 from edge_uq.imaging.input_spec import InputSpec
 from edge_uq.result import Reason
@@ -19,9 +20,14 @@ _FIRST_REASONS = (
     Reason.NEW_CAMERA,
     *(Reason.UNFAMILIAR_IMAGE, Reason.UNFAMILIAR_LESION, Reason.UNFAMILIAR_SPREAD),
     *(Reason.UNCERTAIN, Reason.CRITICAL_POSSIBLE, Reason.SMALL_LESION),
+    *(Reason.LOW_RESOLUTION, Reason.UNFAMILIAR_SHAPE),
 )
 REASONS = tuple(dict.fromkeys([*_FIRST_REASONS, *(score.reason for score in OOD_SCORES.values())]))
 """The entries of the `reasons` output. New ones go at the end, so that no host's places move."""
+MIN_SIDE = 8
+"""A frame with a shorter side is always of low resolution, even under a calibration that has no such check."""
+NO_LIMIT = 1e9
+"""The threshold of a check that was not calibrated."""
 _FLOAT, _INT = TensorProto.FLOAT, TensorProto.INT32
 
 
@@ -31,6 +37,7 @@ def add_verdict(
     method: Method,
     count: int,
     spec: InputSpec,
+    image: Framed,
     samples: str,
     features: str,
     statistics: str,
@@ -65,12 +72,19 @@ def add_verdict(
     )
     critical = calibration.policy.is_critical(decision_rule.classes).astype(float)
 
-    scores, highest = add_quality(op, spec)
+    scores, highest = add_quality(op, image, spec)
     faults = {
-        quality.CHECKS[name].reason: beyond(score, calibration.quality_thresholds.get(name, 1e9))
-        for name, score in scores.items()
+        Reason.TOO_DARK: beyond(float(quality.DARKEST_USABLE), highest),
+        Reason.LOW_RESOLUTION: beyond(float(MIN_SIDE), op("ReduceMin", image.frame)),
+        Reason.UNFAMILIAR_SHAPE: image.oversized,
     }
-    faults[Reason.TOO_DARK] = op("Max", faults[Reason.TOO_DARK], beyond(float(quality.DARKEST_USABLE), highest))
+    for name, score in scores.items():
+        reason, flag = quality.CHECKS[name].reason, beyond(score, calibration.quality_thresholds.get(name, NO_LIMIT))
+        faults[reason] = op("Max", flag, faults.get(reason, flag))
+    # Only the host sees the file. This is `heavily-compressed`, solved for the step of its luminance table.
+    jpeg_limit = op(
+        "Div", calibration.quality_thresholds.get("heavily-compressed", NO_LIMIT), op("Min", image.magnification, 1.0)
+    )
     raised = faults | out_of_distribution
     raised[Reason.UNCERTAIN] = beyond(fitted.accept_threshold or 2.0, confidence)
     risk = op("Min", op("ReduceSum", op("Mul", rescaled, critical)), 1.0)
@@ -93,6 +107,7 @@ def add_verdict(
         "prediction_set": (in_set, _INT, classes),
         "reasons": (reasons, _INT, len(REASONS)),
         "risk": (risk, _FLOAT, 1),
+        "jpeg_limit": (jpeg_limit, _FLOAT, 1),
     }
     for name, (value, kind, width) in outputs.items():
         op("Cast", value, to=kind, output=name)

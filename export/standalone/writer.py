@@ -1,32 +1,28 @@
-"""A bundle as one ONNX file, from the input image to the verdict, for hosts that have no code of ours."""
+"""A bundle as one ONNX file, from a camera's frame to the verdict, for hosts that have no code of ours."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from edge_uq.backends.gpu_batch import graph_feed
 from edge_uq.backends.onnx_runtime import CPU, open_session
-from edge_uq.backends.protocol import OUTPUTS, Capacity
-from edge_uq.bundle.manifest import GOLDEN_FILE
-from edge_uq.bundle.store import Bundle
 from edge_uq.decision.ood_scores import DISTANCES
-from edge_uq.decision.quality import CHECKS
+from edge_uq.decision.verdict import method_calibration
 from edge_uq.errors import ExportError, UsageError
 from edge_uq.export.graph.editing import Builder, as_model, replace_nodes
+from edge_uq.export.standalone.framing_graph import add_framing
+from edge_uq.export.standalone.network_graph import add_networks
+from edge_uq.export.standalone.self_test import failures, golden_cases
 from edge_uq.export.standalone.verdict_graph import REASONS, add_verdict
-from edge_uq.predictor import Predictor
+from edge_uq.predictor import Predictor, Settings
 from edge_uq.result import CalibrationStatus, Verdict
-from edge_uq.runtime.batching import BatchPlanner
 from edge_uq.sampling.methods import Method
 from edge_uq.storage import atomic_file, check_writable
 
 DEFAULT_SAMPLES = 16
 _MARK = "edge_uq_standalone"
-_EVERYTHING = Capacity(1, 2**20, 2**20)
+_VERSION = 2
 
 
 def check_target(out: Path) -> None:
@@ -37,89 +33,64 @@ def check_target(out: Path) -> None:
 
 
 def write_standalone(bundle: Path, out: Path, method: Method | str | None = None, T: int = DEFAULT_SAMPLES) -> Path:
-    """Write the file, once it gives the runtime's answer for the golden picture. Its views and masks are seed 0's."""
+    """Write the file, once it passes its self-test against the runtime. Its views and masks are seed 0's."""
     check_target(out)
     with Predictor(bundle, "cpu", warm_up=False) as predictor:
-        settings, decision_rule = predictor.settings(T, method), predictor.decision_rule
-        golden = predictor.bundle.tensors(GOLDEN_FILE)
-        # The file is given the input image alone, so the checks of the source are left to its host.
-        thresholds = decision_rule.calibration.quality_thresholds if decision_rule.calibration else {}
-        of_source = {name: value for name, value in thresholds.items() if CHECKS[name].of_source}
-        if decision_rule.calibration:
-            own = {"quality_thresholds": dict(thresholds.items() - of_source.items())}
-            predictor.decision_rule = replace(
-                decision_rule, calibration=decision_rule.calibration.model_copy(update=own)
-            )
-        expected = predictor.predict(golden["square"], T, method)
-    if expected.calibration is CalibrationStatus.NONE:
-        raise ExportError(
-            f"{predictor.name} is not calibrated, so it has no verdict to give; calibrate it, or give --data"
-        )
-    if expected.calibration is CalibrationStatus.OTHER_T:
-        raise UsageError(
-            f"{predictor.name} is calibrated up to T={decision_rule.max_calibrated_samples(settings.method)}; lower --T"
-        )
-
-    spec = predictor.bundle.manifest.input
-    pixels = helper.make_tensor_value_info("square", TensorProto.UINT8, spec.shape)
-    graph = helper.make_graph([], predictor.name, [pixels], [])
-    build = Builder(graph, "verdict")
-    samples, features, statistics = _add_networks(build, predictor.bundle, settings.method, settings.samples)
-    add_verdict(build, decision_rule, settings.method, settings.samples, spec, samples, features, statistics)
-    replace_nodes(graph, graph.node)
-    model = as_model(graph)
-    limit = max(0.001, float(golden["limits"][0]) / 4) if "limits" in golden else 0.001
-    distances = [name for name in DISTANCES if name in expected.ood_scores]
-    facts = {
-        _MARK: "1",
-        "model": predictor.name,
-        "made_by": predictor.bundle.manifest.made_by,
-        "method": settings.method,
-        "samples": settings.samples,
-        "precision": predictor.bundle.manifest.precision,
-        "size": json.dumps(predictor.bundle.manifest.size),
-        "input": f"square: uint8 {spec.shape}, rows of R, G, B in sRGB. {spec.instructions()}",
-        "source_thresholds": json.dumps(of_source),
-        "classes": json.dumps(predictor.classes, ensure_ascii=False),
-        "critical": json.dumps(
-            decision_rule.calibration.policy.critical if decision_rule.calibration else (), ensure_ascii=False
-        ),
-        "verdicts": json.dumps(list(Verdict)),
-        "reasons": json.dumps(REASONS),
-        "ood_scores": json.dumps(distances),
-        "golden_square": golden["square"].tobytes().hex(),
-        "golden_probabilities": json.dumps(list(expected.probabilities.values())),
-        "golden_ood_scores": json.dumps([expected.ood_scores[name] for name in distances]),
-        "golden_verdict": list(Verdict).index(expected.verdict),
-        "golden_tolerance": limit,
-    }
-    helper.set_model_props(model, {name: str(value) for name, value in facts.items()})
+        settings = predictor.settings(T, method)
+        _check_calibrated(predictor, settings)
+        cases = golden_cases(predictor, settings.method, T)
+    model = _model(predictor, settings)
+    helper.set_model_props(model, _facts(predictor, settings) | {"self_test": json.dumps(cases)})
     contents = model.SerializeToString()
-    (found,) = open_session(contents, CPU).run(["probabilities"], {"square": golden["square"]})
-    if not (gap := np.abs(found - list(expected.probabilities.values())).max()) <= limit:
-        raise ExportError(f"the standalone graph differs from the runtime by {gap:.2g} (limit {limit:.2g})")
+    if failure := next(failures(open_session(contents, CPU), cases), None):
+        raise ExportError(f"the standalone graph differs from the runtime: {failure}")
     with atomic_file(out) as draft:
         draft.write_bytes(contents)
     return out
 
 
-def _add_networks(build: Builder, bundle: Bundle, method: Method, samples: int) -> tuple[str, str, str]:
-    """Add each network, with its views and masks as constants. Returns (T, classes), (D,) and (K,), by name."""
-    spec, outputs = bundle.manifest.input, []
-    for number, _, batch in BatchPlanner(bundle).steps([method], range(samples), 0, _EVERYTHING):
-        stored = onnx.load(bundle.folder / bundle.manifest.networks[number].sampler).graph
-        prefix, feed = f"network{number}/", graph_feed(np.zeros((1, *spec.shape), np.uint8), batch)
-        sampler = onnx.compose.add_prefix_graph(stored, prefix)
-        for name in (value.name for value in stored.input):
-            if name in ("square", "squares"):
-                # TensorRT allows no operator on uint8 but the Cast.
-                build("Reshape", build("Cast", "square", to=TensorProto.FLOAT), feed[name].shape, output=prefix + name)
-            else:
-                build("Identity", feed[name], output=prefix + name)
-        build.graph.node.extend(sampler.node)
-        build.graph.initializer.extend(sampler.initializer)
-        outputs.append([prefix + name for name in OUTPUTS])
-    rows = build("Concat", *(probabilities for probabilities, _, _ in outputs), axis=0)
-    _, features, statistics = outputs[0]
-    after_plain = build("Slice", rows, [1], [1 + samples], [0])
-    return after_plain, build("Reshape", features, [-1]), build("Reshape", statistics, [-1])
+def _check_calibrated(predictor: Predictor, settings: Settings) -> None:
+    rule = predictor.decision_rule
+    if not (rule.calibration and (most := rule.max_calibrated_samples(settings.method))):
+        raise ExportError(
+            f"{predictor.name} is not calibrated, so it has no verdict to give; calibrate it, or give --data"
+        )
+    if method_calibration(rule.calibration, settings.method, settings.samples)[1] is CalibrationStatus.OTHER_T:
+        raise UsageError(f"{predictor.name} is calibrated up to T={most}; lower --T")
+
+
+def _model(predictor: Predictor, settings: Settings) -> onnx.ModelProto:
+    frame = helper.make_tensor_value_info("image", TensorProto.UINT8, ["height", "width", 3])
+    op, spec = Builder(helper.make_graph([], predictor.name, [frame], []), "op"), predictor.bundle.manifest.input
+    image = add_framing(op, frame.name, spec)
+    outputs = add_networks(op, image.planes, predictor.bundle, settings.method, settings.samples)
+    add_verdict(op, predictor.decision_rule, settings.method, settings.samples, spec, image, *outputs)
+    replace_nodes(op.graph, op.graph.node)
+    return as_model(op.graph)
+
+
+def _facts(predictor: Predictor, settings: Settings) -> dict[str, str]:
+    manifest, rule = predictor.bundle.manifest, predictor.decision_rule
+    assert rule.calibration and rule.distances
+    facts = {
+        _MARK: _VERSION,
+        "model": predictor.name,
+        "made_by": manifest.made_by,
+        "bundle_sha256": predictor.bundle.sha256,
+        "method": settings.method,
+        "samples": settings.samples,
+        "seed": settings.seed,
+        "precision": manifest.precision,
+        "input": "image: uint8 (height, width, 3), of any size, upright, as rows of R, G, B in sRGB",
+    }
+    lists = {
+        "size": manifest.size,
+        "classes": predictor.classes,
+        "critical": rule.calibration.policy.critical,
+        "verdicts": list(Verdict),
+        "reasons": REASONS,
+        "ood_scores": [name for name in DISTANCES if name in rule.distances.fitted],
+    }
+    return {name: str(value) for name, value in facts.items()} | {
+        name: json.dumps(value, ensure_ascii=False) for name, value in lists.items()
+    }

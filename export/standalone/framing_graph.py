@@ -1,0 +1,201 @@
+"""`InputSpec` and `load_input_image`, from a frame of any size to the input image, as operators for TensorRT too.
+
+No tensor's shape depends on the pixels. The field of view, the cut and the padding only move the weights of two matrix
+products. Sizes and corners are (2,): across, and then down.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from onnx import TensorProto
+
+from edge_uq.export.graph.editing import Builder, flag, places
+from edge_uq.export.standalone.field_graph import field_box
+from edge_uq.imaging import input_spec, tensor_resize
+from edge_uq.imaging.input_spec import Fit, InputSpec, Interpolation, ResizeThenCrop, Surround
+
+MAX_SIDE = 16384
+"""The weights grow with the frame's sides. A longer side is cut to this, and the frame is marked as oversized."""
+_FLOAT, _DOUBLE, _INT = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.INT64
+_PILLOW_BITS = 22
+
+
+class Framed(NamedTuple):
+    """The graph's `InputImage`."""
+
+    planes: str
+    """float32 (1, 3, height, width), in whole levels."""
+    frame: str
+    """float32 (2,): the size of the frame that was fitted, which is the picture or its field of view."""
+    magnification: str
+    """float32 (1,)"""
+    oversized: str
+    """float32 (1,): 1 if part of the frame was dropped unseen."""
+
+
+class _Placement(NamedTuple):
+    """Along each side, `length` pixels from `start` are resized to `resized`, of which `shown` from `cut` are kept."""
+
+    start: str
+    length: str
+    resized: str
+    cut: str
+    shown: str
+
+
+def add_framing(op: Builder, image: str, spec: InputSpec) -> Framed:
+    """Return the input image that `spec` makes of a uint8 (height, width, 3) frame."""
+    # TensorRT allows no operator on uint8 but the Cast.
+    levels = op("Cast", image, to=_FLOAT)
+    longest = op("ReduceMax", op("Cast", op("Shape", levels), to=_FLOAT))
+    planes = op("Unsqueeze", op("Transpose", levels, perm=[2, 0, 1]), [0])
+    channels = [op("Slice", planes, [one, 0, 0], [one + 1, MAX_SIDE, MAX_SIDE], [1, 2, 3]) for one in range(3)]
+    size = op("Gather", op("Shape", channels[0]), [3, 2])
+    corner, frame = field_box(op, channels, size) if spec.surround is Surround.CROP else (op("Mul", size, 0), size)
+
+    # In double precision, the sizes round as they do in Python.
+    sides, target = op("Cast", frame, to=_DOUBLE), _double(op, spec.width, spec.height)
+    exact = (
+        _two_steps(op, sides, target, spec.two_steps, spec.fit)
+        if spec.two_steps
+        else _FITS[spec.fit](op, sides, target)
+    )
+    magnification = op("ReduceMax", op("Cast", op("Div", exact.resized, exact.length), to=_FLOAT))
+
+    def along(axis: int, outputs: int) -> tuple[str, str]:
+        """Return the weights as (outputs, the frame's side), and (outputs, 1) that is 0 for padding."""
+        placement = _Placement(*(op("Cast", op("Gather", part, axis), to=_INT) for part in exact))
+        number = op("Sub", np.arange(outputs)[:, None], op("Div", op("Sub", outputs, placement.shown), 2))
+        kept = op("Min", op("Max", number, 0), op("Sub", placement.shown, 1))
+        place = op("Sub", places(op, op("Gather", size, axis)), op("Cast", op("Gather", corner, axis), to=_FLOAT))
+        in_field = op(
+            "Mul",
+            flag(op, "Greater", place, -1),
+            flag(op, "Less", place, op("Cast", op("Gather", sides, axis), to=_FLOAT)),
+        )
+        return _weights(op, spec, placement, op("Add", kept, placement.cut), place, in_field), op("Equal", number, kept)
+
+    def whole_levels(sums: str) -> str:
+        return op("Clip", op("Floor", op("Add", sums, 0.5)), 0.0, 255.0)
+
+    # Pillow rounds after each pass. It resizes the width first, unless a new release meets a very tall frame.
+    (across, columns), (down, rows) = along(0, spec.width), along(1, spec.height)
+    across = op("Transpose", across)
+    narrowed = whole_levels(op("Concat", *(op("MatMul", channel, across) for channel in channels), axis=1))
+    resized = whole_levels(op("MatMul", down, narrowed))
+    if spec.fit is Fit.PAD or spec.two_steps:
+        fill = np.array(spec.fill, float).reshape(1, 3, 1, 1)
+        resized = op("Where", op("And", rows, op("Transpose", columns)), resized, fill)
+    planes = op("Reshape", resized, [1, 3, spec.height, spec.width])
+    return Framed(planes, op("Cast", frame, to=_FLOAT), magnification, flag(op, "Greater", longest, MAX_SIDE))
+
+
+def _double(op: Builder, *values: int) -> str:
+    return op("Cast", values, to=_DOUBLE)
+
+
+def _rounded_size(op: Builder, sides: str, scale: str) -> str:
+    return op("Max", op("Round", op("Mul", sides, scale)), _double(op, 1))
+
+
+def _smaller(op: Builder, pair: str) -> str:
+    return op("Min", op("Gather", pair, [0]), op("Gather", pair, [1]))
+
+
+def _crop(op: Builder, frame: str, target: str) -> _Placement:
+    length = _rounded_size(op, target, _smaller(op, op("Div", frame, target)))
+    start = op("Floor", op("Div", op("Sub", frame, length), _double(op, 2)))
+    return _Placement(start, length, target, _double(op, 0, 0), target)
+
+
+def _squash(op: Builder, frame: str, target: str) -> _Placement:
+    return _Placement(_double(op, 0, 0), frame, target, _double(op, 0, 0), target)
+
+
+def _pad(op: Builder, frame: str, target: str) -> _Placement:
+    return _squash(op, frame, _rounded_size(op, frame, _smaller(op, op("Div", target, frame))))
+
+
+_FITS: dict[Fit, Callable[[Builder, str, str], _Placement]] = {Fit.CROP: _crop, Fit.SQUASH: _squash, Fit.PAD: _pad}
+
+
+def _two_steps(op: Builder, frame: str, target: str, steps: ResizeThenCrop, fit: Fit) -> _Placement:
+    resized = _double(op, steps.width, steps.height)
+    if fit is not Fit.SQUASH:
+        # Each side, were the other one held. To cover is to take the larger, and to fit within the smaller.
+        free = op("Div", op("Mul", frame, op("Gather", resized, [1, 0])), op("Gather", frame, [1, 0]))
+        free = op("Max", op("Round" if steps.round_size else "Floor", free), _double(op, 1))
+        resized = op("Max" if fit is Fit.CROP else "Min", resized, free)
+    shown = op("Min", resized, target)
+    cut = op("Round" if steps.round_offset else "Floor", op("Div", op("Sub", resized, shown), _double(op, 2)))
+    return _Placement(_double(op, 0, 0), frame, resized, cut, shown)
+
+
+def _exact_weights(op: Builder, spec: InputSpec, placement: _Placement, number: str, place: str, in_field: str) -> str:
+    """Return the weight of each of the frame's pixels in the resized pixels that have these (outputs, 1) numbers.
+
+    `place` counts the frame's pixels from the start of the field of view.
+    """
+    # A centre's whole part is found in integers: far into a large frame, float32 has few digits left for the rest.
+    above, below = op("Mul", op("Add", op("Mul", number, 2), 1), placement.length), op("Mul", placement.resized, 2)
+    whole = op("Div", above, below)
+    rest = op("Sub", above, op("Mul", whole, below))
+    if spec.interpolation is Interpolation.NEAREST:
+        whole = op("Sub", whole, _falls_short(op, spec, placement, number, whole, rest))
+    apart = op("Sub", place, op("Cast", op("Add", whole, placement.start), to=_FLOAT))
+    if spec.interpolation is Interpolation.NEAREST:
+        return flag(op, "Equal", apart, 0)
+
+    def ratio(numerator: str, denominator: str) -> str:
+        return op("Div", op("Cast", numerator, to=_FLOAT), op("Cast", denominator, to=_FLOAT))
+
+    apart = op("Abs", op("Add", apart, ratio(op("Sub", placement.resized, rest), below)))
+    distance = op("Div", apart, op("Max", ratio(placement.length, placement.resized), 1.0))
+    weights = op("Mul", _FILTERS[spec.interpolation](op, distance), in_field)
+    return op("Div", weights, op("ReduceSum", weights, [1]))
+
+
+def _weights(op: Builder, spec: InputSpec, placement: _Placement, number: str, place: str, in_field: str) -> str:
+    """Return `_exact_weights`, rounded to as many bits as the resizing library keeps."""
+    weights, unit = _exact_weights(op, spec, placement, number, place, in_field), op("Identity", 2.0**_PILLOW_BITS)
+    if spec.two_steps and spec.two_steps.as_tensor and spec.interpolation in tensor_resize.FILTERS:
+        # The largest weight must fit an int16. It is often at an edge, which may have been cut off.
+        ends = op("Mul", op("Sub", placement.resized, 1), [[0], [1]])
+        both = op("Concat", weights, _exact_weights(op, spec, placement, ends, place, in_field), axis=0)
+        units = 2.0 ** np.arange(_PILLOW_BITS + 1)
+        fits = flag(op, "Less", op("Mul", op("ReduceMax", both, keepdims=0), units), 2**15 - 0.5)
+        unit = op("ReduceMax", op("Mul", fits, units))
+    return op("Div", op("Floor", op("Add", op("Mul", weights, unit), 0.5)), unit)
+
+
+def _falls_short(op: Builder, spec: InputSpec, placement: _Placement, number: str, whole: str, rest: str) -> str:
+    """Return 1 where a centre lies on a pixel's edge, and Pillow, which adds up its steps in doubles, stops short."""
+    count = input_spec._MAX_RESIZED_SIDE if spec.two_steps else max(spec.height, spec.width)
+    start, length, resized = (op("Cast", part, to=_DOUBLE) for part in placement[:3])
+    steps = op("Mul", op("Div", length, resized), op("Cast", np.r_[0.5, np.ones(count - 1)], to=_DOUBLE))
+    walked = op("CumSum", op("Add", steps, op("Mul", start, _double(op, 1, *[0] * (count - 1)))), 0)
+    reached = op("Gather", walked, op("Min", number, count - 1))
+    short = op("Less", reached, op("Cast", op("Add", whole, placement.start), to=_DOUBLE))
+    return op("Cast", op("And", op("And", short, op("Equal", rest, 0)), op("Less", number, count)), to=_INT)
+
+
+def _triangle(op: Builder, x: str) -> str:
+    return op("Relu", op("Sub", 1.0, x))
+
+
+def _cubic(op: Builder, x: str) -> str:
+    """Keys' cubic with a = -0.5. Each of its two pieces is 0 at the ends to which its distance is clipped."""
+    near, far = op("Min", x, 1.0), op("Sub", 2.0, op("Clip", x, 1.0, 2.0))
+    inner = op("Add", op("Mul", op("Sub", op("Mul", near, 1.5), 2.5), op("Mul", near, near)), 1.0)
+    return op("Add", inner, op("Mul", op("Mul", op("Sub", far, 1.0), 0.5), op("Mul", far, far)))
+
+
+def _lanczos(op: Builder, x: str) -> str:
+    angle = op("Mul", op("Clip", x, 1e-6, 3.0), math.pi)
+    lobes = op("Div", op("Mul", op("Sin", angle), op("Sin", op("Div", angle, 3.0))), op("Mul", angle, angle))
+    return op("Mul", op("Mul", lobes, 3.0), flag(op, "Less", x, 3))
+
+
+_FILTERS = {Interpolation.BILINEAR: _triangle, Interpolation.BICUBIC: _cubic, Interpolation.LANCZOS: _lanczos}
