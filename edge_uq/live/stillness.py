@@ -3,24 +3,28 @@
 import math
 from collections import deque
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
-import cv2
 import numpy as np
 
-from edge_uq.arrays import Floats
+from edge_uq.arrays import Floats, Pixels
 from edge_uq.decision.verdict import verdict_for
 from edge_uq.errors import UsageError
-from edge_uq.imaging.loading import InputImage
+from edge_uq.imaging.input_spec import Box
+from edge_uq.imaging.loading import Channels, load_input_image
+from edge_uq.live.change import Scene
+from edge_uq.live.preview import preview
 from edge_uq.predictor import Predictor
-from edge_uq.result import Reason, Result, Verdict
+from edge_uq.result import CalibrationStatus, Reason, Result, Verdict
 from edge_uq.sampling.methods import DEFAULT_T, Method
 
-# On HAM10000's stopping images, a shift by 2% of the side changed a picture by about 0.16, and no two lesions lay
-# nearer than 0.44.
-_MAX_CHANGE = 0.3
-# There, turning and shifting a lesion moved its colours by about 2 levels, and 1% of the pairs lay within 8.
-_SAME_COLOURS = 8
+# The first stands for the lesion where it is too small to move the others.
+_QUANTILES = (0.003, *np.linspace(0.05, 0.95, 10))
+# On training images, 95% of lesions stayed within these levels when turned and shifted, and 0.3% of pairs lay within.
+_SAME_DARKEST, _SAME_COLOURS = 16, 8
 _MAX_REMEMBERED = 8
+_SECONDS_BETWEEN_FULL_CHECKS = 0.5
 
 
 @dataclass(frozen=True)
@@ -32,12 +36,31 @@ class Answer:
     """Goes up whenever the picture has changed."""
     frame: int
     """The frame that was judged, counted from 0 over all that were handed in."""
+    field_of_view: Box
+    """The part of that frame that the network was shown, as (left, top, right, bottom), to within a few pixels."""
+
+
+class Period(NamedTuple):
+    """A stretch of frames that show the same picture."""
+
+    number: int
+    scene: Scene
+    since: float
+
+
+class Frame(NamedTuple):
+    pixels: Pixels
+    seconds: float
+    number: int
+    period: Period
 
 
 class StillnessTracker:
     """A stream's decisions, without its thread."""
 
-    def __init__(self, predictor: Predictor, T: int | None, method: Method | str | None, hold: float) -> None:
+    def __init__(
+        self, predictor: Predictor, T: int | None, method: Method | str | None, hold: float, channels: Channels
+    ) -> None:
         if not 0 <= hold < math.inf:
             raise UsageError(f"hold must be a number of seconds, not {hold!r}")
         settings = predictor.settings(T, method)
@@ -46,41 +69,71 @@ class StillnessTracker:
             raise UsageError(f"a live verdict needs a calibrated T, and {predictor.name} has them up to {largest}")
         self._T = None if settings.rule else min(settings.samples, largest)
         self._predictor, self._method, self._hold = predictor, settings.method, hold
-        self._first: Floats | None = None
-        self._period, self._since, self._decided = -1, 0.0, False
+        self._spec, self._channels = predictor.bundle.manifest.input, channels
+        self._decided: Period | None = None
+        self._sent_back = -math.inf
         self._referred: deque[Floats] = deque(maxlen=_MAX_REMEMBERED)
 
-    def step(self, image: InputImage, time: float, frame: int) -> Answer | None:
+    def step(self, frame: Frame) -> Answer | None:
         """Return None while the period's verdict stands."""
-        small = cv2.resize(image.pixels, (32, 32), interpolation=cv2.INTER_AREA).astype(np.float32)
-        # Against the period's first frame, not the last one, so that a slow drift ends the period too.
-        if self._first is None or _change(self._first, small) > _MAX_CHANGE:
-            self._first, self._since, self._decided = small, time, False
-            self._period += 1
-        if self._decided:
+        if frame.period is self._decided:
             return None
+        reduced, shown = preview(frame.pixels, self._spec, self._channels)
+        answer = partial(Answer, period=frame.period.number, frame=frame.number, field_of_view=shown)
+        is_still = frame.seconds - frame.period.since >= self._hold
+        # A preview's scores are only near the frame's own. Its `retake` spares the work on every pixel for a moment,
+        # and must not bar the verdict for good.
+        if not is_still or abs(frame.seconds - self._sent_back) < _SECONDS_BETWEEN_FULL_CHECKS:
+            result = self._predictor.predict(reduced, method=Method.SINGLE)
+            if not is_still or result.verdict is Verdict.RETAKE:
+                return answer(_withheld(result, Reason.PROVISIONAL), False)
+        image = load_input_image(frame.pixels, self._spec, self._channels)
         result = self._predictor.predict(image, method=Method.SINGLE)
         # A picture that must be retaken uses up no try: the focus or the light may yet settle.
-        if time - self._since < self._hold or result.verdict is Verdict.RETAKE:
-            return Answer(_withheld(result, Reason.PROVISIONAL), False, self._period, frame)
-        result = self._predictor.predict(image, self._T, self._method)
-        # A hand cannot hold still for long, so one lesion gets many periods. Each would be another try at `accept`.
-        colours = np.quantile(small.reshape(-1, 3), np.linspace(0.05, 0.95, 10), axis=0)
-        if any(np.abs(colours - earlier).mean() < _SAME_COLOURS for earlier in self._referred):
-            result = _withheld(result, Reason.REFERRED_BEFORE)
-        elif result.verdict is Verdict.REFER:
-            self._referred.append(colours)
-        self._decided = True
-        return Answer(result, True, self._period, frame)
+        if result.verdict is Verdict.RETAKE:
+            self._sent_back = frame.seconds
+            return answer(_withheld(result, Reason.PROVISIONAL), False)
+        self._decided = frame.period
+        return answer(self._held_to_earlier(self._predictor.predict(image, self._T, self._method), frame.period), True)
 
     def forget(self) -> None:
-        self._first = None
         self._referred.clear()
 
+    def _held_to_earlier(self, result: Result, period: Period) -> Result:
+        """A hand cannot hold still for long, so one lesion gets many periods. Each would be another try at `accept`."""
+        colours = np.quantile(period.scene.colours(), _QUANTILES, axis=0)
+        gaps = (np.abs(colours - earlier) for earlier in self._referred)
+        if any(gap[0].mean() < _SAME_DARKEST and gap[1:].mean() < _SAME_COLOURS for gap in gaps):
+            return _withheld(result, Reason.REFERRED_BEFORE)
+        if result.verdict is Verdict.REFER:
+            self._referred.append(colours)
+        return result
 
-def _change(first: Floats, now: Floats) -> float:
-    """Return the mean difference as a share of the picture's contrast, so that faint lesions are told apart too."""
-    return float(np.abs(first - now).mean() / (np.abs(first - first.mean(axis=(0, 1))).mean() + 2))
+
+def blank_result(like: Result) -> Result:
+    """Return a provisional result of the same model that says nothing of any picture: it rests on no samples."""
+    classes = tuple(like.probabilities)
+    return Result(
+        path=None,
+        label=classes[0],
+        confidence=1 / len(classes),
+        probabilities=dict.fromkeys(classes, 1 / len(classes)),
+        entropy=math.log(len(classes)),
+        variance=None,
+        bhattacharyya=None,
+        mutual_information=None,
+        ood=False,
+        ood_scores={},
+        prediction_set=classes,
+        verdict=Verdict.REFER,
+        reasons=(Reason.PROVISIONAL,),
+        samples=0,
+        method=Method.SINGLE,
+        model=like.model,
+        backend=like.backend,
+        calibration=CalibrationStatus.NONE,
+        bundle_sha256=like.bundle_sha256,
+    )
 
 
 def _withheld(result: Result, reason: Reason) -> Result:

@@ -1,15 +1,20 @@
 """A stream of camera frames, of which only the newest is ever worked on."""
 
+import math
+import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_uq.errors import UsageError
-from edge_uq.imaging.loading import Channels, load_input_image
-from edge_uq.live.stillness import Answer, StillnessTracker
+from edge_uq.errors import ImageError, UsageError, check_same_process
+from edge_uq.imaging.loading import Channels
+from edge_uq.live.change import Scene
+from edge_uq.live.stillness import Answer, Frame, Period, StillnessTracker, blank_result
 from edge_uq.predictor import Predictor
 from edge_uq.sampling.methods import Method
 
@@ -34,14 +39,15 @@ class LiveStream:
         on_answer: Callable[[Answer], object] | None = None,
     ) -> None:
         """The picture must be still for `hold` seconds. `on_answer` is called on the stream's thread."""
-        self._tracker = StillnessTracker(predictor, T, method, hold)
-        self._spec, self._channels, self._on_answer = predictor.bundle.manifest.input, channels, on_answer
+        self._tracker = StillnessTracker(predictor, T, method, hold, channels)
+        self._on_answer, self._process = on_answer, os.getpid()
         self._change = threading.Condition()
-        self._waiting: tuple[NDArray[np.uint8], float, int] | None = None
+        self._period: Period | None = None
+        self._waiting: Frame | None = None
         self._latest: Answer | None = None
         self._failure: BaseException | None = None
         self._busy = self._closed = self._forget = False
-        self.submitted = self.dropped = 0
+        self.submitted = self.dropped = self._periods = 0
         self._thread = threading.Thread(target=self._work, name="edge-uq-live", daemon=True)
         self._thread.start()
 
@@ -52,64 +58,95 @@ class LiveStream:
         self.close()
 
     def submit(self, frame: NDArray[np.uint8], seconds: float | None = None) -> None:
-        """Copy a frame in, in the place of any that still waits. `seconds` is when it was taken; by default, now."""
-        frame = np.array(frame)
-        with self._change:
+        """Copy a frame in, in the place of any that still waits. `seconds` is when it was taken; by default, now.
+
+        If the picture has changed, the old answer is gone by the time that this returns.
+        """
+        pixels, seconds = np.array(frame, order="C"), time.monotonic() if seconds is None else seconds
+        with self._locked():
             self._raise_failure()
             if self._closed:
                 raise UsageError("the stream is closed; open another")
+            if fault := _fault(pixels, seconds):
+                self._failure, self._period, self._waiting = fault, None, None
+                self._change.notify_all()
+                return
+            # Here, and not on the stream's thread, which sees a frame late or never. The comparison is with the
+            # period's first frame and not the last one, so that a slow drift ends the period too.
+            if not (self._period and self._period.scene.shows_in(pixels)):
+                self._period, self._latest = Period(self._periods, Scene(pixels), seconds), None
+                self._periods += 1
             self.dropped += self._waiting is not None
-            self._waiting = frame, time.monotonic() if seconds is None else seconds, self.submitted
+            self._waiting = Frame(pixels, seconds, self.submitted, self._period)
             self.submitted += 1
             self._change.notify_all()
 
     @property
     def latest(self) -> Answer | None:
-        """The answer to show. After a failure this raises, so that no old verdict stays on the screen."""
-        with self._change:
+        """The answer to show over the newest frame, or None while its picture has none yet.
+
+        After a failure this raises, so that no old verdict stays on the screen.
+        """
+        with self._locked():
             self._raise_failure()
             return self._latest
 
     def wait(self) -> Answer | None:
         """Return the answer once the newest frame has been worked on."""
-        with self._change:
+        with self._locked():
             self._change.wait_for(lambda: not (self._waiting or self._busy))
-        return self.latest
+            return self.latest
 
     def next_patient(self) -> None:
         """Forget the answer and the lesions that were referred."""
-        with self._change:
-            self._forget, self._latest, self._waiting = True, None, None
+        with self._locked():
+            self._forget, self._period, self._latest, self._waiting = True, None, None, None
             self._change.notify_all()
 
     def close(self) -> None:
         """End the thread. The predictor stays open."""
-        with self._change:
+        with self._locked():
             self._closed, self._waiting = True, None
             self._change.notify_all()
         if threading.current_thread() is not self._thread:
             self._thread.join()
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        # Before the lock is taken: a fork may have copied it while the stream's thread held it.
+        check_same_process(self._process, "the live stream")
+        with self._change:
+            yield
 
     def _raise_failure(self) -> None:
         if self._failure:
             raise self._failure.with_traceback(None)
 
     def _work(self) -> None:
+        told: Answer | None = None
         try:
-            while taken := self._take():
-                frame, seconds, number = taken
-                answer = self._tracker.step(load_input_image(frame, self._spec, self._channels), seconds, number)
-                with self._change:
-                    answer = None if self._forget else answer
-                    self._latest = answer or self._latest
-                if answer and self._on_answer:
-                    self._on_answer(answer)
+            while frame := self._take():
+                answer = self._tracker.step(frame)
+                if answer and (answer := self._publish(answer, frame.period, told)) and self._on_answer:
+                    self._on_answer(told := answer)
         except BaseException as error:
             with self._change:
                 self._failure, self._waiting, self._busy = error, None, False
                 self._change.notify_all()
 
-    def _take(self) -> tuple[NDArray[np.uint8], float, int] | None:
+    def _publish(self, answer: Answer, period: Period, told: Answer | None) -> Answer | None:
+        """Show the answer unless the camera has moved on. Return what to tell `on_answer`, which last heard `told`."""
+        with self._change:
+            if period is self._period:
+                self._latest = answer
+                return answer
+            # While the camera outruns the network no answer is in time, and a host would go on showing its last one.
+            if told and told.result.samples and told.period < answer.period:
+                blank = blank_result(answer.result)
+                return replace(answer, result=blank, final=False, period=self._periods - 1, frame=self.submitted - 1)
+            return None
+
+    def _take(self) -> Frame | None:
         with self._change:
             self._busy = False
             self._change.notify_all()
@@ -119,3 +156,9 @@ class LiveStream:
             taken, self._waiting, self._forget = self._waiting, None, False
             self._busy = taken is not None
             return taken
+
+
+def _fault(pixels: NDArray[np.uint8], seconds: float) -> ImageError | UsageError | None:
+    if pixels.dtype != np.uint8 or not pixels.size or not (pixels.ndim == 2 or pixels.shape[2:] in ((3,), (4,))):
+        return ImageError(f"a frame must be uint8 and (height, width, 3), not {pixels.dtype} {pixels.shape}")
+    return None if math.isfinite(seconds) else UsageError(f"seconds must be the time of the frame, not {seconds!r}")

@@ -1,3 +1,5 @@
+import os
+import signal
 import threading
 from dataclasses import replace
 
@@ -7,24 +9,44 @@ import pytest
 from drawn import blob, centre_square
 
 from edge_uq import ImageError, LiveStream, Reason, UsageError, Verdict
-from edge_uq.imaging.loading import load_input_image
-from edge_uq.live.stillness import StillnessTracker
+from edge_uq.live import stillness
 
 MELANOMA, NAEVUS = (centre_square(blob(label, 1001), 32) for label in ("mel", "nv"))
 
 
 def played(predictor, frames, **settings):
-    periods = StillnessTracker(predictor, **{"T": None, "method": None, "hold": 0.3} | settings)
-    return [
-        periods.step(load_input_image(frame, predictor.bundle.manifest.input), number / 10, number)
-        for number, frame in enumerate(frames)
-    ]
+    """What `on_answer` hears at ten frames a second, of which none is dropped."""
+    answers = []
+    with LiveStream(predictor, **{"hold": 0.3} | settings, on_answer=answers.append) as stream:
+        for number, frame in enumerate(frames):
+            stream.submit(frame, number / 10)
+            stream.wait()
+    return answers
+
+
+class Gate:
+    """Stops the stream's thread in each pass that `stops` picks, until the test lets it go."""
+
+    def __init__(self, predictor, monkeypatch, stops):
+        self._reached, self._opened, predict = threading.Semaphore(0), threading.Semaphore(0), predictor.predict
+
+        def gated(image, T=None, method=None):
+            if stops(method):
+                self._reached.release()
+                assert self._opened.acquire(timeout=60)
+            return predict(image, T, method)
+
+        monkeypatch.setattr(predictor, "predict", gated)
+
+    def reached(self):
+        assert self._reached.acquire(timeout=60)
+
+    def open(self):
+        self._opened.release()
 
 
 def test_each_still_period_has_one_verdict_and_nothing_earlier_is_accepted(predictor):
-    answers = [
-        answer for answer in played(predictor, [MELANOMA] * 9 + [NAEVUS] * 2 + [MELANOMA] * 9, hold=0.25) if answer
-    ]
+    answers = played(predictor, [MELANOMA] * 9 + [NAEVUS] * 2 + [MELANOMA] * 9, hold=0.25)
     finals = [answer for answer in answers if answer.final]
     assert [(answer.period, answer.frame) for answer in finals] == [(0, 3), (2, 14)]
     assert finals[0].result == predictor.predict(MELANOMA)
@@ -34,15 +56,15 @@ def test_each_still_period_has_one_verdict_and_nothing_earlier_is_accepted(predi
 
 def test_a_slow_drift_ends_the_period(predictor):
     fading = [(share * NAEVUS + (1 - share) * MELANOMA).astype(np.uint8) for share in np.linspace(0, 1, 100)]
-    answers = [answer for answer in played(predictor, [MELANOMA] * 5 + fading + [NAEVUS] * 5) if answer]
+    answers = played(predictor, [MELANOMA] * 5 + fading + [NAEVUS] * 5)
     assert (answers[-1].result.label, answers[-1].period > 0) == ("nv", True)
 
 
 def test_an_unusable_picture_uses_up_no_verdict(predictor):
     glaring = cv2.circle(MELANOMA.copy(), (3, 3), 2, (255, 255, 255), cv2.FILLED)
-    *waiting, last = played(predictor, [glaring] * 8 + [MELANOMA])
+    *waiting, last = played(predictor, [glaring] * 8 + [MELANOMA], hold=0)
     assert {(answer.result.verdict, answer.final) for answer in waiting} == {("retake", False)}
-    assert (last.final, last.period, last.result.verdict) == (True, 0, "accept")
+    assert (len(waiting), last.final, last.result.verdict) == (8, True, "accept")
 
 
 def test_a_referred_lesion_is_not_accepted_on_a_later_try(predictor, monkeypatch):
@@ -64,7 +86,7 @@ def test_trying_a_real_lesion_again_and_again_accepts_it_no_more_often(reference
     for example in stopping_images[:80]:
         frame = cv2.imread(example.path, cv2.IMREAD_COLOR_RGB)
         tries = [np.rot90(side, turn).copy() for side in (frame, frame[::-1]) for turn in range(3)]
-        answers = [answer.result for answer in played(reference, tries, method="single", hold=0) if answer]
+        answers = [answer.result for answer in played(reference, tries, method="single", hold=0)]
         alone, together = (
             [result.verdict is Verdict.ACCEPT for result in results]
             for results in (reference.predict_many(tries, method="single"), answers)
@@ -121,3 +143,141 @@ def test_after_a_failure_no_old_verdict_is_shown(predictor):
         for call in (stream.wait, lambda: stream.latest, lambda: stream.submit(MELANOMA)):
             with pytest.raises(ImageError, match="uint8"):
                 call()
+
+
+def test_a_time_that_is_no_number_is_refused(predictor):
+    with LiveStream(predictor) as stream:
+        stream.submit(MELANOMA, float("nan"))
+        with pytest.raises(UsageError, match="seconds"):
+            stream.wait()
+
+
+def test_the_verdict_is_gone_when_submit_returns(predictor, monkeypatch):
+    with LiveStream(predictor, hold=0) as stream:
+        stream.submit(NAEVUS)
+        accepted = stream.wait()
+        stream.submit(NAEVUS)
+        assert stream.latest is stream.wait() is accepted
+        gate = Gate(predictor, monkeypatch, lambda method: method != "single")
+        stream.submit(MELANOMA)
+        assert stream.latest is None
+        gate.open()
+        assert stream.wait().result.label == "mel"
+
+
+@pytest.mark.parametrize("later", [[MELANOMA], [MELANOMA, NAEVUS], [cv2.resize(NAEVUS, (40, 40))]])
+def test_a_verdict_is_not_shown_after_the_camera_moved_on(predictor, monkeypatch, later):
+    """The second case comes back to the naevus, and the frame between is dropped unseen by the stream's thread."""
+    gate, answers = Gate(predictor, monkeypatch, lambda method: method != "single"), []
+    with LiveStream(predictor, on_answer=answers.append) as stream:
+        stream.submit(NAEVUS, 0)
+        stream.wait()
+        stream.submit(NAEVUS, 1)
+        gate.reached()
+        for frame in later:
+            stream.submit(frame, 1.1)
+        gate.open()
+        assert stream.wait() is answers[-1]
+    assert [(one.frame, one.period, one.final) for one in answers] == [
+        (0, 0, False),
+        (1 + len(later), len(later), False),
+    ]
+
+
+def test_a_verdict_is_shown_if_the_frames_since_show_the_same(predictor, monkeypatch):
+    gate = Gate(predictor, monkeypatch, lambda method: method != "single")
+    with LiveStream(predictor, hold=0) as stream:
+        stream.submit(NAEVUS)
+        gate.reached()
+        stream.submit(NAEVUS + 2)
+        gate.open()
+        assert (stream.wait().final, stream.latest.frame) == (True, 0)
+
+
+def test_a_verdict_under_way_does_not_reach_the_next_patient(predictor, monkeypatch):
+    gate, answers = Gate(predictor, monkeypatch, lambda method: method != "single"), []
+    with LiveStream(predictor, hold=0, on_answer=answers.append) as stream:
+        stream.submit(NAEVUS)
+        gate.reached()
+        stream.next_patient()
+        gate.open()
+        assert (stream.wait(), answers) == (None, [])
+
+
+def test_a_camera_that_outruns_the_network_takes_the_verdict_down_once(predictor, monkeypatch):
+    answers = []
+    with LiveStream(predictor, on_answer=answers.append) as stream:
+        for seconds in 0, 1:
+            stream.submit(NAEVUS, seconds)
+            stream.wait()
+        assert answers[-1].result.verdict is Verdict.ACCEPT
+        gate = Gate(predictor, monkeypatch, lambda method: True)
+        stream.submit(MELANOMA, 2)
+        for frame in MELANOMA // 2, NAEVUS // 2, MELANOMA:
+            gate.reached()
+            stream.submit(frame, 2)
+            gate.open()
+        gate.reached()
+        assert stream.latest is None
+        gate.open()
+        stream.wait()
+    blank, fresh = answers[2:]
+    assert (blank.final, blank.result.verdict, blank.result.samples) == (False, "refer", 0)
+    assert set(blank.result.probabilities.values()) == {1 / 3}
+    assert (fresh.frame, fresh.result.label) == (5, "mel")
+
+
+@pytest.mark.parametrize("level", [0, 128, 255])
+def test_a_surround_does_not_pass_one_lesions_referral_to_another(predictor, monkeypatch, level):
+    def framed(lesion):
+        frame, inside = np.full((200, 260, 3), level, np.uint8), cv2.circle(np.zeros((64, 64)), (32, 32), 31, 1, -1) > 0
+        frame[68:132, 98:162][inside] = cv2.resize(lesion, (64, 64))[inside]
+        return frame
+
+    referred = replace(predictor.predict(NAEVUS), verdict=Verdict.REFER, reasons=(Reason.UNCERTAIN,))
+    monkeypatch.setattr(predictor, "predict", lambda *_, **__: referred)
+    answers = played(predictor, map(framed, [MELANOMA, NAEVUS, np.rot90(MELANOMA).copy()]), hold=0)
+    assert [Reason.REFERRED_BEFORE in answer.result.reasons for answer in answers] == [False, False, True]
+
+
+def test_a_large_frames_verdict_is_exactly_predicts(reference, stopping_images):
+    frame = np.zeros((1080, 1920, 3), np.uint8)
+    frame[:, 240:1680] = cv2.resize(cv2.imread(stopping_images[0].path), (1440, 1080), None, 0, 0, cv2.INTER_CUBIC)
+    provisional, final = played(reference, [frame] * 2, T=2, hold=0.1, channels="bgr")
+    assert (final.final, final.field_of_view) == (True, (240, 0, 1680, 1080))
+    assert final.result == reference.predict(frame, T=2, channels="bgr")
+    assert final.result.image_sha256
+    single = reference.predict(frame, method="single", channels="bgr")
+    assert provisional.result.probabilities == pytest.approx(single.probabilities, abs=0.05)
+    assert provisional.result.reasons == (*single.reasons, Reason.PROVISIONAL)
+
+
+def test_a_previews_retake_does_not_bar_the_verdict(predictor, monkeypatch):
+    preview = stillness.preview
+    monkeypatch.setattr(stillness, "preview", lambda frame, *rest: preview(frame // 16, *rest))
+    answers = played(predictor, [MELANOMA // 16] + [MELANOMA] * 9, hold=0)
+    assert [answer.result.verdict for answer in answers] == ["retake"] * 5 + ["accept"]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_is_refused_and_does_not_hang(predictor, monkeypatch):
+    gate = Gate(predictor, monkeypatch, lambda method: method != "single")
+    with LiveStream(predictor, hold=0) as stream:
+        stream.submit(NAEVUS)
+        gate.reached()
+        calls = [lambda: stream.submit(NAEVUS), lambda: stream.latest, stream.wait, stream.next_patient, stream.close]
+        if not (child := os.fork()):
+            refused = 0
+            try:
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.alarm(30)
+                for call in calls:
+                    with pytest.raises(UsageError, match="fork"):
+                        call()
+                    refused += 1
+            finally:
+                os._exit(refused)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        gate.open()
+        assert (status, stream.wait().final) == (len(calls), True)
