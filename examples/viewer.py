@@ -1,45 +1,65 @@
-"""A dermatoscope viewer: a camera or a video file, with the verdict drawn on each frame.
+"""A dermatoscope viewer: a camera or a video file, with the verdict, its reasons and the field of view on each frame.
 
 The window needs opencv-python in the place of opencv-python-headless. In it, N starts the next patient and Q quits.
 """
 
 import argparse
 import sys
+import textwrap
 import time
 from pathlib import Path
 
 import cv2
 import numpy as np
 
-from edge_uq import Answer, EdgeUQError, LiveStream, Predictor, Verdict
+from edge_uq import Answer, EdgeUQError, LiveStream, Predictor, Reason, Verdict
+from edge_uq.explanation.reasons import PLAIN_WORDS
 
 GREY, AMBER, GREEN, RED = (90, 90, 90), (0, 120, 220), (60, 140, 30), (40, 40, 190)  # Blue, green, red.
+WHITE, FONT = (255, 255, 255), cv2.FONT_HERSHEY_SIMPLEX
 
 
 def caption(answer: Answer | None) -> tuple[str, tuple[int, int, int]]:
     if answer and answer.result.verdict is Verdict.RETAKE:
-        return f"RETAKE: {answer.result.reasons[0]}", RED
+        return "RETAKE", RED
     if answer is None or not answer.final:
         return "Hold still", GREY
     result = answer.result
     if result.verdict is Verdict.ACCEPT:
         return f"ACCEPT: {result.label} {min(result.confidence, 0.99):.2f}", GREEN
-    return f"REFER: {', '.join(result.reasons)}", AMBER
+    return "REFER", AMBER
+
+
+def reasons(answer: Answer | None) -> list[Reason]:
+    """A provisional answer's doubts come and go. Only those of a picture that must be retaken are worth reading."""
+    if answer is None or not (answer.final or answer.result.verdict is Verdict.RETAKE):
+        return []
+    return [reason for reason in answer.result.reasons if reason is not Reason.PROVISIONAL]
 
 
 def draw(frame: np.ndarray, answer: Answer | None) -> None:
-    """A border in the verdict's colour, and the caption."""
+    """The field of view is outlined in the verdict's colour, with the caption above and the reasons below."""
     text, colour = caption(answer)
     height, width = frame.shape[:2]
     band = max(24, height // 12)
-    cv2.rectangle(frame, (0, 0), (width - 1, height - 1), colour, 2)
+    if answer:
+        left, top, right, bottom = answer.field_of_view
+        cv2.rectangle(frame, (left, top), (right - 1, bottom - 1), colour, max(2, height // 200))
     cv2.rectangle(frame, (0, 0), (width, band), colour, cv2.FILLED)
-    cv2.putText(frame, text, (8, band * 3 // 4), cv2.FONT_HERSHEY_SIMPLEX, band / 50, (255, 255, 255), 1, cv2.LINE_AA)
+    cv2.putText(frame, text, (8, band * 3 // 4), FONT, band / 50, WHITE, 1, cv2.LINE_AA)
+    row = max(14, height // 28)
+    letters = max(10, (width - 16) * 2 // row)
+    lines = [line for reason in reasons(answer) for line in textwrap.wrap(PLAIN_WORDS[reason], letters)]
+    for number, line in enumerate(lines):
+        y = height - (len(lines) - number) * row
+        frame[max(0, y) : max(0, y + row)] //= 3
+        cv2.putText(frame, line, (8, y + row * 3 // 4), FONT, row / 40, WHITE, 1, cv2.LINE_AA)
 
 
 def report(answer: Answer) -> None:
     if answer.final:
-        print(f"frame {answer.frame}: {caption(answer)[0]}", flush=True)
+        why = f": {', '.join(answer.result.reasons)}" if answer.result.reasons else ""
+        print(f"frame {answer.frame}: {caption(answer)[0]}{why}", flush=True)
 
 
 def main() -> None:
