@@ -1,118 +1,163 @@
-// Runs a standalone edge-uq file with ONNX Runtime alone.
+// Runs a standalone edge-uq file with ONNX Runtime, and no code of edge-uq's.
 //
-//   host MODEL.onnx [SQUARE.rgb]...
+//   host MODEL.onnx [IMAGE]...
 //
-// It first reproduces the golden outputs in the file's metadata, and goes no further if it cannot. Each SQUARE.rgb
-// holds an input image as raw bytes: height x width x 3, in the order R, G, B.
+// It first runs the self-test in the file's metadata, and goes no further if that fails. For each image file it then
+// prints the verdict, the label, the confidence and the reasons. libvips and libjpeg read the files.
 
 #include <onnxruntime_cxx_api.h>
+#include <vips/vips8>
 
 #include <algorithm>
 #include <cmath>
+#include <cstdio>
 #include <cstdlib>
 #include <fstream>
-#include <iomanip>
 #include <iostream>
-#include <iterator>
-#include <sstream>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <numeric>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
-struct Answer {
-    int verdict, label;
-    float confidence;
-    std::vector<float> probabilities, ood_scores;
-    std::vector<int32_t> reasons;
+#include <jpeglib.h>  // It needs <cstdio> first.
+
+using nlohmann::json;
+using Outputs = std::map<std::string, std::vector<double>>;
+
+struct Frame {
+    std::vector<int64_t> shape;  // height, width, 3
+    std::vector<uint8_t> pixels;  // Rows of R, G, B. A camera's frame can go straight in here.
+    double jpeg_step = 0;
 };
 
 class Model {
 public:
     explicit Model(const char* path) {
         env_.DisableTelemetryEvents();
-        session_ = Ort::Session(env_, path, Ort::SessionOptions());
+        Ort::SessionOptions options;
+        // On an x86 core without VNNI, the fastest INT8 sums can overflow.
+        options.AddConfigEntry("session.x64quantprecision", "1");
+        session_ = Ort::Session(env_, path, options);
     }
 
-    std::string fact(const char* name) const {
-        auto value = session_.GetModelMetadata().LookupCustomMetadataMapAllocated(name, Ort::AllocatorWithDefaultOptions());
-        if (!value) throw std::runtime_error("not a file from `edge-uq export --standalone`");
-        return value.get();
+    json fact(const char* name) const {
+        auto value = session_.GetModelMetadata().LookupCustomMetadataMapAllocated(name, allocator_);
+        if (!value) throw std::runtime_error("not a file from this release's `edge-uq export --standalone`");
+        return json::parse(value.get());
     }
 
-    // Reads a flat JSON list. A real host would use its JSON library.
-    template <typename T>
-    std::vector<T> list(const char* name) const {
-        std::istringstream text(fact(name));
-        std::vector<T> items;
-        for (char mark; text >> mark && mark != ']';) {
-            items.emplace_back();
-            if constexpr (std::is_same_v<T, std::string>) text >> std::quoted(items.back());
-            else text >> items.back();
-        }
-        return items;
-    }
-
-    Answer run(std::vector<uint8_t> square) {
-        const auto shape = session_.GetInputTypeInfo(0).GetTensorTypeAndShapeInfo().GetShape();
-        if (square.size() != size_t(shape[0] * shape[1] * 3)) throw std::runtime_error(fact("input"));
+    Outputs run(Frame& frame) {
         auto memory = Ort::MemoryInfo::CreateCpu(OrtArenaAllocator, OrtMemTypeDefault);
-        auto input = Ort::Value::CreateTensor<uint8_t>(memory, square.data(), square.size(), shape.data(), 3);
-        const char* inputs[] = {"square"};
-        const char* outputs[] = {"verdict", "label", "confidence", "probabilities", "ood_scores", "reasons"};
-        auto found = session_.Run(Ort::RunOptions(), inputs, &input, 1, outputs, std::size(outputs));
-        return {values<int32_t>(found[0])[0], values<int32_t>(found[1])[0], values<float>(found[2])[0],
-                values<float>(found[3]), values<float>(found[4]), values<int32_t>(found[5])};
+        auto image = Ort::Value::CreateTensor(memory, frame.pixels.data(), frame.pixels.size(), frame.shape.data(), 3);
+        const char* input = "image";
+        const auto names = session_.GetOutputNames();
+        std::vector<const char*> wanted;
+        for (const auto& name : names) wanted.push_back(name.c_str());
+        const auto found = session_.Run(Ort::RunOptions(), &input, &image, 1, wanted.data(), wanted.size());
+        Outputs outputs;
+        for (size_t place = 0; place < names.size(); ++place) {
+            const auto type = found[place].GetTensorTypeAndShapeInfo().GetElementType();
+            const bool is_float = type == ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT;
+            outputs[names[place]] = is_float ? values<float>(found[place]) : values<int32_t>(found[place]);
+        }
+        return outputs;
     }
 
 private:
     template <typename T>
-    static std::vector<T> values(const Ort::Value& tensor) {
+    static std::vector<double> values(const Ort::Value& tensor) {
         const T* first = tensor.GetTensorData<T>();
         return {first, first + tensor.GetTensorTypeAndShapeInfo().GetElementCount()};
     }
 
     Ort::Env env_{ORT_LOGGING_LEVEL_ERROR, "host"};
+    Ort::AllocatorWithDefaultOptions allocator_;
     Ort::Session session_{nullptr};
 };
 
-// Written so that a NaN fails.
-bool near(const std::vector<float>& found, const std::vector<float>& golden, float tolerance) {
-    return std::equal(found.begin(), found.end(), golden.begin(), golden.end(), [=](float a, float b) {
-        return std::abs(a - b) <= tolerance * std::max(1.0f, std::abs(b));
-    });
-}
-
 void self_test(Model& model) {
-    const std::string hex = model.fact("golden_square");
-    std::vector<uint8_t> square;
-    for (size_t at = 0; at < hex.size(); at += 2) square.push_back(std::stoi(hex.substr(at, 2), nullptr, 16));
-    const Answer found = model.run(square);
-    const float tolerance = std::stof(model.fact("golden_tolerance"));
-    if (!near(found.probabilities, model.list<float>("golden_probabilities"), tolerance) ||
-        !near(found.ood_scores, model.list<float>("golden_ood_scores"), tolerance) ||
-        found.verdict != std::stoi(model.fact("golden_verdict")))
-        throw std::runtime_error("this machine does not reproduce the golden outputs");
-    std::cerr << "golden outputs reproduced\n";
+    for (const auto& golden : model.fact("self_test")) {
+        Frame frame{golden.at("shape"), {}};
+        const std::string hex = golden.at("image");
+        for (size_t at = 0; at < hex.size(); at += 2) frame.pixels.push_back(std::stoi(hex.substr(at, 2), nullptr, 16));
+        for (const auto& [name, found] : model.run(frame)) {
+            const std::vector<double> low = golden.at("outputs").at(name).at("low");
+            const std::vector<double> high = golden.at("outputs").at(name).at("high");
+            // Written so that a NaN fails.
+            if (!std::equal(low.begin(), low.end(), found.begin(), found.end(), std::less_equal()) ||
+                !std::equal(found.begin(), found.end(), high.begin(), high.end(), std::less_equal()))
+                throw std::runtime_error("the self-test fails on this machine: `" + name + "` is out of bounds");
+        }
+    }
+    std::cerr << "self-test passed\n";
 }
 
-int main(int count, char** arguments) try {
-    if (count < 2) throw std::runtime_error("usage: host MODEL.onnx [SQUARE.rgb]...");
-    setenv("ORT_DISABLE_TELEMETRY", "1", 1);
-    Model model(arguments[1]);
-    self_test(model);
-    const auto classes = model.list<std::string>("classes");
-    const auto verdicts = model.list<std::string>("verdicts");
-    const auto reasons = model.list<std::string>("reasons");
-    for (int number = 2; number < count; ++number) {
-        std::ifstream file(arguments[number], std::ios::binary);
-        if (!file) throw std::runtime_error(std::string(arguments[number]) + ": cannot be read");
-        const Answer answer = model.run({std::istreambuf_iterator<char>(file), {}});
-        std::cout << verdicts[answer.verdict] << ' ' << classes[answer.label] << ' ' << answer.confidence;
-        for (size_t reason = 0; reason < reasons.size(); ++reason)
-            if (answer.reasons[reason]) std::cout << ' ' << reasons[reason];
-        std::cout << '\n';
+// The mean step of a JPEG file's luminance table. libjpeg ends the program if the header is damaged.
+double jpeg_step(const std::string& bytes) {
+    jpeg_decompress_struct jpeg;
+    jpeg_error_mgr errors;
+    jpeg.err = jpeg_std_error(&errors);
+    jpeg_create_decompress(&jpeg);
+    jpeg_mem_src(&jpeg, reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size());
+    jpeg_read_header(&jpeg, TRUE);
+    const JQUANT_TBL* table = jpeg.quant_tbl_ptrs[jpeg.comp_info[0].quant_tbl_no];
+    const double step = std::accumulate(table->quantval, table->quantval + DCTSIZE2, 0.0) / DCTSIZE2;
+    jpeg_destroy_decompress(&jpeg);
+    return step;
+}
+
+// Returns the picture upright, opaque and in sRGB. The model does all the rest.
+Frame read_frame(const std::string& path) {
+    using vips::VImage;
+    std::ifstream file(path, std::ios::binary);
+    if (!file) throw std::runtime_error("cannot be read");
+    const std::string bytes{std::istreambuf_iterator<char>(file), {}};
+    // By default, libvips would fill the missing part of a damaged file.
+    auto image = VImage::new_from_buffer(bytes, "", VImage::option()->set("fail_on", VIPS_FAIL_ON_WARNING));
+    const bool is_jpeg = std::string(image.get_string("vips-loader")) == "jpegload_buffer";
+    image = image.autorot();
+    if (image.get_typeof(VIPS_META_ICC_NAME)) image = image.icc_transform("srgb", VImage::option()->set("depth", 8));
+    image = image.colourspace(VIPS_INTERPRETATION_sRGB);
+    if (image.has_alpha()) image = image.flatten(VImage::option()->set("background", 255.0));
+    size_t size;
+    auto* pixels = static_cast<uint8_t*>(image.write_to_memory(&size));
+    Frame frame{{image.height(), image.width(), image.bands()}, {pixels, pixels + size}};
+    g_free(pixels);
+    if (is_jpeg) frame.jpeg_step = jpeg_step(bytes);
+    return frame;
+}
+
+void judge(Model& model, Frame frame) {
+    Outputs outputs = model.run(frame);
+    if (!std::isfinite(outputs["confidence"][0])) throw std::runtime_error("the network gave NaN");
+    // Pixels do not show how they were compressed, so this one check is the host's.
+    const bool compressed = frame.jpeg_step > outputs["jpeg_limit"][0];
+    const std::string verdict = compressed ? "retake" : model.fact("verdicts").at(size_t(outputs["verdict"][0]));
+    const std::string label = model.fact("classes").at(size_t(outputs["label"][0]));
+    const std::vector<std::string> reasons = model.fact("reasons");
+    std::cout << verdict << ' ' << label << ' ' << outputs["confidence"][0];
+    for (size_t place = 0; place < reasons.size(); ++place)
+        if (outputs["reasons"][place]) std::cout << ' ' << reasons[place];
+    std::cout << (compressed ? " heavily-compressed\n" : "\n");
+}
+
+int main(int count, char** arguments) {
+    if (count < 2) {
+        std::cerr << "usage: host MODEL.onnx [IMAGE]...\n";
+        return 2;
     }
-} catch (const std::exception& error) {
-    std::cerr << "error: " << error.what() << '\n';
-    return 1;
+    setenv("ORT_DISABLE_TELEMETRY", "1", 1);
+    if (VIPS_INIT(arguments[0])) vips_error_exit(nullptr);
+    vips_block_untrusted_set(TRUE);
+    int number = 1;
+    try {
+        Model model(arguments[number]);
+        self_test(model);
+        while (++number < count) judge(model, read_frame(arguments[number]));
+    } catch (const std::exception& error) {
+        std::cerr << "error: " << arguments[number] << ": " << error.what() << '\n';
+        return 1;
+    }
 }

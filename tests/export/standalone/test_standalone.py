@@ -1,59 +1,72 @@
 import json
+from collections import Counter
 from pathlib import Path
 
 import cv2
 import numpy as np
 import onnx
 import pytest
-from drawn import blob, centre_square, write_set
+from drawn import blob, write_set
 
 from edge_uq import Predictor, Verdict
-from edge_uq.backends.onnx_runtime import CPU, open_session
+from edge_uq.backends.onnx_runtime import CPU, open_session, runtime
+from edge_uq.backends.tensorrt.builder import logger as tensorrt_logger
 from edge_uq.calibration.fitting.recalibrate import calibrate
-from edge_uq.decision import quality
+from edge_uq.errors import ExportError
 from edge_uq.export import write_standalone
-from edge_uq.export.graph.editing import Builder, as_model
-from edge_uq.export.standalone.quality_graph import add_quality
+from edge_uq.export.standalone import framing_graph, self_test
 from edge_uq.imaging.artefacts import round_field
-from edge_uq.imaging.input_spec import InputSpec
-from edge_uq.imaging.loading import load_input_image
+from edge_uq.imaging.loading import load_picture
 
+RELEASED = Path(__file__).parents[2] / "released"
 BLENDS = [(share * blob("nv", 9) + (1 - share) * blob("mel", 9)).astype(np.uint8) for share in np.linspace(0, 1, 21)]
 GLARING = cv2.circle(blob("nv", 5), (20, 20), 6, (255, 255, 255), cv2.FILLED)
 SPOILT = [GLARING, blob("nv", 5) // 3, cv2.GaussianBlur(blob("nv", 5), (0, 0), 9), np.zeros((32, 32, 3), np.uint8)]
-IMAGES = [*BLENDS, *SPOILT, cv2.multiply(blob("nv", 5), (2, 2, 2)), *(blob(name, 1001) for name in ("bkl", "odd"))]
+RESHAPED = [cv2.resize(blob("nv", 5), size) for size in ((20, 20), (101, 47), (61, 59))]
+IMAGES = [*BLENDS, *SPOILT, *RESHAPED, cv2.multiply(blob("nv", 5), (2, 2, 2)), blob("bkl", 1001), blob("odd", 1001)]
 
 
-def answers(path, squares):
-    session = open_session(path, CPU, threads=2)
+def answers(path, frames):
+    session = open_session(path, CPU)
     names = [output.name for output in session.get_outputs()]
     facts = session.get_modelmeta().custom_metadata_map
-    return facts, [dict(zip(names, session.run(None, {"square": square}), strict=True)) for square in squares]
+    return facts, [dict(zip(names, session.run(None, {"image": frame}), strict=True)) for frame in frames]
+
+
+def failures(model):
+    session = open_session(model.SerializeToString(), CPU)
+    return list(self_test.failures(session, json.loads(session.get_modelmeta().custom_metadata_map["self_test"])))
 
 
 def assert_as_the_runtime(bundle, path, method, T):
-    squares = [centre_square(image, 32) for image in IMAGES]
-    facts, found = answers(write_standalone(bundle, path, method, T), squares)
+    facts, found = answers(write_standalone(bundle, path, method, T), IMAGES)
     classes, verdicts, reasons = (np.array(json.loads(facts[name])) for name in ("classes", "verdicts", "reasons"))
-    results = list(Predictor(bundle, "cpu").predict_many(squares, T, method))
+    results = list(Predictor(bundle, "cpu").predict_many(IMAGES, T, method))
     for outputs, result in zip(found, results, strict=True):
         assert (verdicts[outputs["verdict"]], classes[outputs["label"]]) == (result.verdict, result.label)
         assert (set(reasons[outputs["reasons"] == 1]), outputs["ood"]) == (set(result.reasons), result.ood)
         assert set(classes[outputs["prediction_set"] == 1]) == set(result.prediction_set)
         np.testing.assert_allclose(outputs["probabilities"], list(result.probabilities.values()), atol=1e-3)
         np.testing.assert_allclose(
-            outputs["ood_scores"], [result.ood_scores[n] for n in ("lesion", "image")], rtol=5e-3
+            outputs["ood_scores"], [result.ood_scores[n] for n in json.loads(facts["ood_scores"])], rtol=5e-3
         )
         for name in ("confidence", "risk", "entropy", "variance", "bhattacharyya", "mutual_information"):
             assert outputs.get(name, [None])[0] == pytest.approx(getattr(result, name), abs=2e-3)
+        assert facts["bundle_sha256"] == result.bundle_sha256
     return results
+
+
+@pytest.fixture(scope="module")
+def shipped(reference, tmp_path_factory):
+    return write_standalone(reference.bundle.folder, tmp_path_factory.mktemp("standalone") / "shipped.onnx", T=2)
 
 
 @pytest.mark.parametrize(("method", "T"), [("both", 8), ("dropout", 5), ("tta", 1), ("single", 16)])
 def test_it_gives_the_runtimes_whole_answer(bundle, tmp_path, method, T):
     results = assert_as_the_runtime(bundle.folder, tmp_path / "one.onnx", method, T)
     assert {result.verdict for result in results} == set(Verdict)
-    assert {"glare", "blurred", "too-dark", "too-bright"} <= {reason for result in results for reason in result.reasons}
+    met = {reason for result in results for reason in result.reasons}
+    assert {"glare", "blurred", "too-dark", "too-bright", "low-resolution", "unfamiliar-shape"} <= met
     onnx.checker.check_model(tmp_path / "one.onnx", full_check=True)
     assert [path.name for path in tmp_path.iterdir()] == ["one.onnx"]
 
@@ -66,13 +79,112 @@ def test_a_new_cameras_bundle_and_a_parzen_threshold_refer_in_it_too(bundle, tmp
     assert any("unfamiliar-spread" in own for own in reasons)
 
 
-def test_a_format_1_bundle_becomes_one_too(tmp_path):
-    assert_as_the_runtime(Path(__file__).parents[2] / "released/format-1/bundle", tmp_path / "one.onnx", "both", 4)
+@pytest.mark.parametrize("release", ["format-1", "format-2"])
+def test_an_older_bundle_becomes_one_too_and_sends_back_a_sliver(release, tmp_path):
+    assert_as_the_runtime(RELEASED / release / "bundle", tmp_path / "one.onnx", "both", 4)
+    facts, (found,) = answers(tmp_path / "one.onnx", [blob("nv", 5)[20:27]])
+    assert (found["verdict"], found["reasons"][json.loads(facts["reasons"]).index("low-resolution")]) == (2, 1)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
-def test_it_builds_with_tensorrt(bundle_in, build_plan, tmp_path, precision):
-    assert build_plan(write_standalone(bundle_in(precision).folder, tmp_path / "one.onnx", T=8))
+def test_a_degenerate_frame_is_never_accepted(shipped):
+    skin, longest = cv2.resize(blob("nv", 5), (240, 200)), framing_graph.MAX_SIDE
+    slivers = [cv2.resize(skin, size) for size in ((1, 1), (2, 2), (3000, 1), (1, 3000), (1_000_000, 2))]
+    flat = [np.full_like(skin, level) for level in (0, 128, 255)]
+    speck = np.pad(skin[:3, :3], ((99, 99), (99, 99), (0, 0)))
+    _, found = answers(shipped, [*slivers, *flat, speck])
+    assert [outputs["verdict"][0] for outputs in found] == [2] * len(found)
+    assert all(np.isfinite(values).all() for outputs in found for values in outputs.values())
+    with pytest.raises(Exception, match="ONNXRuntimeError"):
+        answers(shipped, [skin[:0]])
+    # The bar hides the frame's length from the checks of shape, and all that lies beyond it from the network.
+    facts, found = answers(
+        shipped, [np.pad(skin, ((0, 0), (0, side - 240), (0, 0))) for side in (longest, longest + 1)]
+    )
+    assert [outputs["reasons"][json.loads(facts["reasons"]).index("unfamiliar-shape")] for outputs in found] == [0, 1]
+
+
+def test_the_jpeg_limit_is_where_the_runtime_sends_a_file_back(shipped, reference, tmp_path):
+    frame = cv2.resize(blob("nv", 5), (400, 300))
+    limit, sent_back = answers(shipped, [frame])[1][0]["jpeg_limit"][0], set()
+    for quality in range(30, 70, 4):
+        cv2.imwrite(tmp_path / "one.jpg", frame, [cv2.IMWRITE_JPEG_QUALITY, quality])
+        table = (tmp_path / "one.jpg").read_bytes().split(b"\xff\xdb\x00\x43\x00")[1][:64]
+        sent_back.add(compressed := "heavily-compressed" in reference.predict(tmp_path / "one.jpg", 1).reasons)
+        assert (sum(table) / 64 > limit) == compressed
+    assert sent_back == {False, True}
+
+
+def test_the_self_test_fails_for_each_output_that_is_stuck(shipped):
+    model = onnx.load(shipped)
+    assert not failures(model)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(0, np.float32), "nothing"))
+    for output in model.graph.output:
+        (last,) = (node for node in model.graph.node if node.output == [output.name])
+        stuck = onnx.helper.make_node("Mul", [f"{output.name}.float", "nothing"], [f"{output.name}.stuck"])
+        model.graph.node.extend([onnx.helper.make_node("Cast", last.input, stuck.input[:1], to=1), stuck])
+        last.input[0] = stuck.output[0]
+    assert {failure.split("`")[1] for failure in failures(model)} == {output.name for output in model.graph.output}
+
+
+def test_the_self_test_fails_on_an_engine_that_samples_the_nearest_pixel(bundle, tmp_path):
+    model = onnx.load(write_standalone(bundle.folder, tmp_path / "one.onnx", T=8))
+    for node in (node for node in model.graph.node if node.op_type == "GridSample"):
+        next(attribute for attribute in node.attribute if attribute.name == "mode").s = b"nearest"
+    assert failures(model)
+
+
+def test_a_file_that_frames_otherwise_than_the_runtime_is_not_written(bundle, tmp_path, monkeypatch):
+    monkeypatch.setattr(framing_graph, "_FILTERS", dict.fromkeys(framing_graph._FILTERS, framing_graph._triangle))
+    with pytest.raises(ExportError, match="differs from the runtime"):
+        write_standalone(bundle.folder, tmp_path / "one.onnx", T=2)
+    assert not list(tmp_path.iterdir())
+
+
+def test_int8_stays_right_on_an_engine_that_reads_unsigned_levels_as_signed(shipped):
+    model = onnx.load(shipped)
+    (choice,) = (node for node in model.graph.node if node.op_type == "If")
+    unsigned = onnx.helper.get_node_attr_value(choice, "then_branch")
+    for graph in (unsigned, model.graph):
+        for tensor in (tensor for tensor in graph.initializer if tensor.data_type == onnx.TensorProto.UINT8):
+            tensor.data_type = onnx.TensorProto.INT8
+        # Only once the choice's own pair is read so too does the graph take the other branch.
+        assert bool(failures(model)) == (graph is unsigned)
+
+
+def test_onnx_runtime_runs_as_many_convolutions_in_int8_as_for_the_bundle(shipped, reference, tmp_path):
+    def optimised(path):
+        options = runtime().SessionOptions()
+        options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "optimised.onnx"), 3
+        runtime().InferenceSession(path, options, [CPU])
+        return onnx.load(tmp_path / "optimised.onnx", load_external_data=False).graph
+
+    (choice,) = (node for node in optimised(shipped).node if node.op_type == "If")
+    graphs = (
+        onnx.helper.get_node_attr_value(choice, "then_branch"),
+        optimised(reference.bundle.folder / "backbone-0.onnx"),
+    )
+    found, expected = (Counter(node.op_type for node in graph.node)["QLinearConv"] for graph in graphs)
+    assert found == expected > 0
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8", "shipped"])
+def test_tensorrt_builds_it_for_frames_of_any_size(precision, bundle_in, shipped, tmp_path):
+    trt = pytest.importorskip("tensorrt_rtx")
+    path = (
+        shipped if precision == "shipped" else write_standalone(bundle_in(precision).folder, tmp_path / "f.onnx", T=8)
+    )
+    builder = trt.Builder(logger := tensorrt_logger(trt))
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, logger)
+    assert parser.parse_from_file(str(path))
+    assert [tuple(network.get_input(place).shape) for place in range(network.num_inputs)] == [(-1, -1, 3)]
+    layers = [network.get_layer(place) for place in range(network.num_layers)]
+    levels = {layer.get_output(0).dtype for layer in layers if layer.type == trt.LayerType.QUANTIZE}
+    assert levels == (set() if precision.startswith("fp") else {trt.int8})
+    config, profile = builder.create_builder_config(), builder.create_optimization_profile()
+    profile.set_shape("image", (1, 1, 3), (1080, 1920, 3), (4096, 4096, 3))
+    config.add_optimization_profile(profile)
+    assert builder.build_serialized_network(network, config)
 
 
 def test_the_command_takes_a_run_or_a_bundle_and_replaces_nothing_else(cli, run, bundle, tmp_path):
@@ -92,26 +204,12 @@ def test_the_command_takes_a_run_or_a_bundle_and_replaces_nothing_else(cli, run,
     assert (mine.read_text(), sorted(tmp_path.iterdir())) == ("my only copy", [out, mine])
 
 
-def test_the_shipped_model_gives_the_runtimes_verdicts_on_real_images(reference, stopping_images, build_plan, tmp_path):
-    images = [load_input_image(one.path, reference.bundle.manifest.input) for one in stopping_images[:200]]
-    squares = [image.pixels for image in images]
-    facts, found = answers(write_standalone(reference.bundle.folder, tmp_path / "one.onnx", T=2), squares)
+def test_the_shipped_model_gives_the_runtimes_verdicts_on_real_frames(shipped, reference, stopping_images):
+    rng, frames = np.random.default_rng(0), []
+    for number, one in enumerate(stopping_images[:200]):
+        frame = np.asarray(load_picture(Path(one.path)).resize(tuple(rng.integers((280, 200), (420, 320)))))
+        frames.append([frame, round_field(frame, rng), np.pad(frame, ((30, 9), (0, 0), (0, 0)))][number % 3])
+    facts, found = answers(shipped, frames)
     verdicts = [json.loads(facts["verdicts"])[outputs["verdict"][0]] for outputs in found]
-    assert np.mean(np.array(verdicts) == [result.verdict.value for result in reference.predict_many(images, 2)]) >= 0.99
-    assert 0.25 < verdicts.count("accept") / len(verdicts) < 0.75
-    assert build_plan(tmp_path / "one.onnx")
-
-
-@pytest.mark.parametrize("shape", [(160, 160), (90, 131)])
-def test_its_quality_scores_are_the_runtimes_inside_a_field_of_view(shape):
-    spec, rng = InputSpec(height=shape[0], width=shape[1], surround="mask"), np.random.default_rng(0)
-    graph = onnx.helper.make_graph(
-        [], "g", [onnx.helper.make_tensor_value_info("square", onnx.TensorProto.UINT8, spec.shape)], []
-    )
-    build = Builder(graph, "quality")
-    scores, highest = add_quality(build, spec)
-    graph.output.append(onnx.helper.make_tensor_value_info(build("Concat", *scores.values(), highest, axis=0), 1, None))
-    session, skin = open_session(as_model(graph).SerializeToString(), CPU), cv2.resize(blob("mel", 1), shape[::-1])
-    for pixels in (skin, 0 * skin, *(round_field(skin, rng) for _ in range(12))):
-        expected = quality.measure(load_input_image(pixels, spec), spec)[[*map(list(quality.CHECKS).index, scores), -1]]
-        np.testing.assert_allclose(session.run(None, {"square": pixels})[0], expected, rtol=2e-3, atol=1e-4)
+    assert np.mean(np.array(verdicts) == [result.verdict.value for result in reference.predict_many(frames, 2)]) >= 0.99
+    assert 0.2 < verdicts.count("accept") / len(verdicts) < 0.75

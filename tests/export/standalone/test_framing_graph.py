@@ -1,0 +1,85 @@
+"""The graph's input image and quality scores, against the runtime's."""
+
+import itertools
+
+import cv2
+import numpy as np
+import pytest
+from drawn import blob
+from onnx import TensorProto, helper
+
+from edge_uq.backends.onnx_runtime import CPU, open_session
+from edge_uq.decision import quality
+from edge_uq.export.graph.editing import Builder, as_model, replace_nodes
+from edge_uq.export.standalone.framing_graph import add_framing
+from edge_uq.export.standalone.quality_graph import add_quality
+from edge_uq.imaging.artefacts import round_field
+from edge_uq.imaging.input_spec import Fit, InputSpec, Interpolation, ResizeThenCrop, Surround
+from edge_uq.imaging.loading import load_input_image
+
+STEPS = {
+    "one step": None,
+    "torchvision": ResizeThenCrop(height=29, width=45),
+    "rounded otherwise": ResizeThenCrop(height=21, width=51, round_size=True, round_offset=False),
+    "as a tensor": ResizeThenCrop(height=31, width=47, as_tensor=True),
+}
+# None is tall enough for Pillow to resize the height first, which only its newer releases do.
+SHAPES = [(1, 1), (1, 300), (7, 50), (24, 40), (32, 60), (53, 67), (83, 97), (75, 211), (230, 173)]
+
+
+def framing(spec, outputs=lambda op, image: image):
+    graph = helper.make_graph([], "g", [helper.make_tensor_value_info("image", TensorProto.UINT8, ["h", "w", 3])], [])
+    op = Builder(graph, "op")
+    for name in outputs(op, add_framing(op, "image", spec)):
+        graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, None))
+    replace_nodes(graph, graph.node)
+    session = open_session(as_model(graph).SerializeToString(), CPU)
+    return lambda frame: session.run(None, {"image": frame})
+
+
+def gaps(graph, frame, spec):
+    expected, (planes, size, magnification, oversized) = load_input_image(frame, spec), graph(frame)
+    assert (tuple(size), magnification[0], oversized[0]) == (expected.frame, pytest.approx(expected.magnification), 0)
+    return np.abs(planes[0].transpose(1, 2, 0) - expected.pixels)
+
+
+@pytest.mark.parametrize(("fit", "interpolation", "steps"), list(itertools.product(Fit, Interpolation, STEPS)))
+def test_every_framing_gives_the_runtimes_input_image(fit, interpolation, steps):
+    spec = InputSpec(
+        height=24, width=40, fit=fit, interpolation=interpolation, two_steps=STEPS[steps], fill=(9, 99, 199)
+    )
+    graph, rng = framing(spec), np.random.default_rng(0)
+    apart = np.array([gaps(graph, rng.integers(0, 256, (*shape, 3), np.uint8), spec) for shape in SHAPES])
+    # A sum within float32's error of a half may round the other way. Bilinear weights give many such sums.
+    assert apart.max() <= (interpolation is not Interpolation.NEAREST)
+    assert apart.mean() <= (0.01 if interpolation is Interpolation.BILINEAR else 0.002)
+
+
+@pytest.mark.parametrize("fit", Fit)
+def test_it_cuts_to_the_runtimes_field_of_view(fit):
+    spec, rng = InputSpec(height=32, width=32, fit=fit, surround=Surround.CROP), np.random.default_rng(0)
+    graph, skin = framing(spec), cv2.resize(blob("mel", 1), (300, 210))
+    bars = [np.pad(skin, ((3, 40), (17, 0), (0, 0)), constant_values=level) for level in (0, 32, 33, 244, 245, 255)]
+    one_hot_pixel, two, black_and_white = bars[0].copy(), bars[0].copy(), bars[0].copy()
+    one_hot_pixel[-5, 100], two[-5, 100:102], black_and_white[-20:] = 200, 200, 255
+    lone_pixel = np.pad(skin[:1, :1], ((5, 5), (5, 5), (0, 0)))
+    frames = [*bars, one_hot_pixel, two, black_and_white, lone_pixel, 0 * skin, 0 * skin + 255]
+    for frame in (*frames, *(round_field(skin, rng) for _ in range(6))):
+        assert gaps(graph, frame, spec).mean() < 0.005
+    assert len({load_input_image(frame, spec).frame for frame in frames}) >= 4
+
+
+@pytest.mark.parametrize("shape", [(160, 160), (90, 131), (10, 10)])
+def test_its_quality_scores_are_the_runtimes(shape):
+    spec, rng = InputSpec(height=shape[0], width=shape[1], fit="squash", surround="crop"), np.random.default_rng(0)
+    names = [name for name in quality.CHECKS if name != "heavily-compressed"]
+
+    def scores(op, image):
+        found, highest = add_quality(op, image, spec)
+        return [op("Concat", *(found[name] for name in names), highest, axis=0)]
+
+    graph, skin = framing(spec, scores), cv2.resize(blob("mel", 1), (203, 151))
+    glaring = cv2.circle(skin.copy(), (90, 70), 30, (255, 255, 255), cv2.FILLED)
+    for frame in (skin, 0 * skin, glaring, skin[:40, :170], *(round_field(skin, rng) for _ in range(12))):
+        expected = quality.measure(load_input_image(frame, spec), spec)[[*map(list(quality.CHECKS).index, names), -1]]
+        np.testing.assert_allclose(graph(frame)[0], expected, rtol=3e-3, atol=1e-4)
