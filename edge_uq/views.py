@@ -18,6 +18,8 @@ _RGB_TO_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, 
 _YIQ_TO_RGB = np.linalg.inv(_RGB_TO_YIQ)
 _MID_GREY = 127.5
 _SAME_COLOURS = np.eye(3, 4, dtype=np.float32)
+# blendLinear adds 1e-5 to the sum of its weights. Beside weights that sum to this, float32 drops it.
+_WHOLE = 1024
 # The numbers that give the upright centre view at the middle crop scale, with its colours as they are.
 _PLAIN = np.array([0.5, 0, 0, 0.5, 0.5, 0.5, 0.5, 0.5, 0.5, 0.5, 0.5, 0, 0])
 
@@ -129,11 +131,35 @@ def render(image: NDArray[Any], views: Views) -> Floats:
     drawn = np.empty((len(views), height, width, 3), np.float32)
     for out, affine, colour, within in zip(drawn, in_pixels, views.colour, inside, strict=True):
         # Mirroring doubles the time, even for a view that never reaches the edge.
-        how = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, cv2.BORDER_CONSTANT if within else cv2.BORDER_REFLECT
+        border = cv2.BORDER_CONSTANT if within else cv2.BORDER_REFLECT
         if source.shape[2] == 3:
-            cv2.warpAffine(source, affine, (width, height), out, *how)
+            _warp(source, affine, border, out)
         else:
-            cv2.cvtColor(cv2.warpAffine(source, affine, (width, height), None, *how), cv2.COLOR_RGBA2RGB, out)
+            cv2.cvtColor(_warp(source, affine, border, None), cv2.COLOR_RGBA2RGB, out)
         if cv2.norm(colour, _SAME_COLOURS) > 1e-9:
             cv2.transform(out, colour, out).clip(0, 255, out)
     return drawn
+
+
+def _warp_at_once(source: Floats, affine: Floats, border: int, out: Floats | None) -> Floats:
+    return cv2.warpAffine(source, affine, source.shape[1::-1], out, cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, border)
+
+
+def _warp_by_neighbours(source: Floats, affine: Floats, border: int, out: Floats | None) -> Floats:
+    """The same bilinear warp, from the four pixels around each position."""
+    rows, columns = (np.arange(side) for side in source.shape[:2])
+    x, y = (np.add.outer(np.float32(b * rows + c), np.float32(a * columns)) for a, b, c in affine)
+    left, top = np.floor(x), np.floor(y)
+    across, down = (x - left) * _WHOLE, (y - top) * _WHOLE
+    corners = cv2.merge([left.astype(np.int16), top.astype(np.int16)])
+
+    def blend_row(step: int) -> Floats:
+        places = (cv2.add(corners, (side, step, 0, 0)) for side in (0, 1))  # type: ignore[call-overload]
+        one, other = (cv2.remap(source, place, None, cv2.INTER_NEAREST, None, border) for place in places)  # type: ignore[call-overload]
+        return cv2.blendLinear(one, other, _WHOLE - across, across)
+
+    return cv2.blendLinear(blend_row(0), blend_row(1), _WHOLE - down, down, out)
+
+
+# OpenCV 4's own warp rounds each position to 1/32 of a pixel, so its views would not be the calibrated ones.
+_warp = _warp_at_once if cv2.getVersionMajor() >= 5 else _warp_by_neighbours

@@ -1,11 +1,14 @@
 import numpy as np
 import pytest
+import torch
 from drawn import blob
+from torch_backend import draw_views
 
+from edge_uq import views as module
 from edge_uq.bundle.manifest import SOBOL_FILE
 from edge_uq.sampling.masks import MaskSpec, draw_masks
 from edge_uq.training.recipes import COMBALIA
-from edge_uq.views import DIMENSIONS, ViewRanges, make_views, plain_view, render, sobol_views
+from edge_uq.views import DIMENSIONS, ViewRanges, as_rgba, make_views, plain_view, render, sobol_views
 
 SQUARE = blob("nv", 0)
 
@@ -84,3 +87,15 @@ def test_quarter_turns_are_exact_and_equally_likely():
     views = make_views(ViewRanges(quarter_turns=True), np.random.default_rng(0).random((400, DIMENSIONS)))
     turns = [sum(np.allclose(view, np.rot90(SQUARE, k), atol=0.01) for view in render(SQUARE, views)) for k in range(4)]
     assert (sum(turns), min(turns) > 75) == (400, True)
+
+
+@pytest.mark.parametrize("warp", [module._warp, module._warp_by_neighbours], ids=["installed", "for OpenCV 4"])
+def test_the_warp_is_pytorchs_inside_and_beyond_the_edge(warp, monkeypatch):
+    monkeypatch.setattr(module, "_warp", warp)
+    rng = np.random.default_rng(0)
+    noise = rng.integers(256, size=(24, 40, 3), dtype=np.uint8)
+    ranges = ViewRanges(scale=(0.05, 2), rotation=180, shift=0.1, flip_horizontal=True, contrast=0.2)
+    views = make_views(ranges, rng.random((60, DIMENSIONS)), aspect=40 / 24)
+    expected = draw_views(*map(torch.tensor, (noise[None], [0] * 60, views.affine, views.colour)))
+    for image in (noise, as_rgba(noise)):
+        np.testing.assert_allclose(render(image, views), expected, atol=0.01)
