@@ -35,8 +35,7 @@ def to_onnx(network: MaskedNetwork) -> onnx.GraphProto:
                 input_names=["views", *(spec.name for spec in network.masks)],
                 output_names=OUTPUTS,
                 opset_version=OPSET,
-                # The full optimiser folds BatchNorm into the weights, which then no longer fit float16 exactly.
-                # Every engine does that folding when it loads the graph.
+                # Every engine folds BatchNorm when it loads the graph, and `folded` does it for a lower precision.
                 optimize=False,
                 verbose=False,
             )

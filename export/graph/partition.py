@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 from onnx.external_data_helper import set_external_data
@@ -17,7 +16,6 @@ from edge_uq.export.graph.view_graph import view_graph
 
 # Shape inference cannot read outside data, so the small tensors stay in the graphs.
 _SMALLEST_SHARED = 1024
-_SMALLEST_HALVED = 256
 
 _ENDING = """{
     logits = Identity(row_logits)
@@ -63,7 +61,7 @@ def write_graphs(
 
 
 def _partition(graph: onnx.GraphProto) -> _Parts:
-    graph = _with_halved_weights(graph)
+    graph = _with_constant_weights(graph)
     views, *masks = graph.input
     described = {value.name: value for value in (*graph.value_info, *graph.input, *graph.output)}
     cut, head = _cut(graph, {mask.name for mask in masks})
@@ -92,17 +90,20 @@ def _partition(graph: onnx.GraphProto) -> _Parts:
     )
 
 
-def _with_halved_weights(graph: onnx.GraphProto) -> onnx.GraphProto:
-    """Return a copy that stores as float16, behind a Cast, each tensor that loses nothing by it."""
+def _with_constant_weights(graph: onnx.GraphProto) -> onnx.GraphProto:
+    """Return a copy with no Cast or Identity after a stored tensor.
+
+    TensorRT's parser takes what those give for a run-time input, which INT8 and its fastest kernels refuse.
+    """
     graph = copy.deepcopy(graph)
-    for tensor in graph.initializer:
-        values = numpy_helper.to_array(tensor)
-        if values.dtype != np.float32 or values.size < _SMALLEST_HALVED or np.abs(values).max() > 65504:
-            continue
-        if np.array_equal(halved := values.astype(np.float16), values):
-            name = tensor.name
-            tensor.CopyFrom(numpy_helper.from_array(halved, f"{name}.half"))
-            graph.node.insert(0, helper.make_node("Cast", [tensor.name], [name], to=TensorProto.FLOAT))
+    stored = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    for node in [node for node in graph.node if node.op_type in ("Cast", "Identity")]:
+        if (values := stored.get(node.input[0])) is not None:
+            for kind in (attribute.i for attribute in node.attribute if attribute.name == "to"):
+                values = values.astype(helper.tensor_dtype_to_np_dtype(kind))
+            stored[node.output[0]] = values
+            graph.initializer.append(numpy_helper.from_array(values, node.output[0]))
+            graph.node.remove(node)
     return graph
 
 

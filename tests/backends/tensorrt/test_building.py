@@ -1,14 +1,33 @@
 """Real builds, by TensorRT for RTX. It needs no GPU for that, and cannot run what it builds without one."""
 
+from pathlib import Path
+
 import onnx
 import pytest
 
 from edge_uq import BackendError
+from edge_uq.backends.tensorrt.builder import logger
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
 def test_the_graph_for_gpus_builds_in_every_precision(bundle_in, build_plan, precision):
     assert build_plan(bundle_in(precision).folder / "sampler-0.onnx")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_the_parser_gets_each_convolutions_weights_as_constants(bundle_in, precision):
+    trt = pytest.importorskip("tensorrt_rtx")
+
+    def most_inputs(folder):
+        builder = trt.Builder(logger(trt))
+        network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+        parser = trt.OnnxParser(network, logger(trt))
+        assert parser.parse_from_file(str(folder / "sampler-0.onnx"))
+        return max(layer.num_inputs for layer in network if layer.type == trt.LayerType.CONVOLUTION)
+
+    assert most_inputs(bundle_in(precision).folder) == 1
+    # Its weights are behind a Cast.
+    assert most_inputs(Path(__file__).parents[2] / "released" / "format-2" / "bundle") > 1
 
 
 def test_the_shipped_graphs_build(reference, build_plan):

@@ -32,10 +32,10 @@ class DropoutInTheMiddle(nn.Module):
         return self.last(functional.dropout(pooled, 0.5, self.training))
 
 
-def exported(masked, folder):
+def exported(masked, folder, graph=None):
     files = {name: f"{name}.onnx" for name in ("backbone", "head", "sampler")}
     network = Network(**files, weights="weights.bin", masks=masked.masks, provenance={})
-    return write_graphs(to_onnx(masked), network, folder)
+    return write_graphs(graph or to_onnx(masked), network, folder)
 
 
 def test_the_graphs_are_plain_valid_onnx_without_randomness_or_paths(bundle):
@@ -83,6 +83,20 @@ def test_dropout_in_the_middle_is_kept_and_parity_can_fail(tmp_path):
         masked.network.last.bias += 1e-3
     with pytest.raises(ExportError, match="differs from the original"):
         check_parity(masked.logits, network, input_spec(16), FINETUNE.views, tmp_path)
+
+
+def test_an_imported_graphs_own_casts_of_weights_are_folded(tmp_path):
+    masked = MaskedNetwork(DropoutInTheMiddle().half().float(), [], input_spec(16))
+    graph = to_onnx(masked)
+    kernel = next(tensor for tensor in graph.initializer if len(tensor.dims) == 4)
+    graph.node.insert(0, onnx.helper.make_node("Identity", ["cast"], [kernel.name]))
+    graph.node.insert(0, onnx.helper.make_node("Cast", ["stored"], ["cast"], to=onnx.TensorProto.FLOAT))
+    kernel.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(kernel).astype(np.float16), "stored"))
+    network = exported(masked, tmp_path, graph)
+    assert check_parity(masked.logits, network, input_spec(16), FINETUNE.views, tmp_path) < 1e-5
+    written = onnx.load(tmp_path / network.sampler).graph
+    kernels = {node.input[1] for node in written.node if node.op_type == "Conv"}
+    assert len(kernels & {tensor.name for tensor in written.initializer}) == 2
 
 
 @pytest.mark.parametrize(("arch", "dropout"), [("test_resnet", 0), ("test_vit", 0.2), ("test_convnext", 0.2)])
