@@ -42,13 +42,16 @@ class FakeCuda:
     def _allocate(self, kind, size):
         assert all(stream.captured is None for stream in self.streams.values()), "allocation during a capture"
         self.calls[kind] += 1
-        block = ctypes.create_string_buffer(b"\xff" * (size + 256))  # NaN, to show up memory that nothing wrote.
-        address = ctypes.addressof(block) + -ctypes.addressof(block) % 256
+        block = ctypes.create_string_buffer(b"\xff" * (size + 512))  # NaN, to show up memory that nothing wrote.
+        address = ctypes.addressof(block) + (256 - ctypes.addressof(block)) % 512  # No better aligned than is promised.
         self.blocks[kind][address] = (ctypes.c_byte * size).from_buffer(block, address - ctypes.addressof(block))
         return OK, address
 
     def cudaGetLastError(self):
         return (OK,)
+
+    def cudaDriverGetVersion(self):
+        return OK, 12060
 
     def cudaGetDevice(self):
         return (OK, 0) if self.gpu else (ERROR.cudaErrorNoDevice, None)

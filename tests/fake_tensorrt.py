@@ -22,6 +22,8 @@ state = SimpleNamespace()
 
 def reset(cuda):
     vars(state).update(cuda=cuda, builds=0, error=0.0, most_views=10**6, capturable=True, batches=[], contexts=[])
+    state.mirrors_at_pixel_centres = False
+    state.out_of_memory = [(ILogger.Severity.ERROR, "Error Code 2: OutOfMemory (no further information)")]
 
 
 NetworkDefinitionCreationFlag = enum.IntEnum("NetworkDefinitionCreationFlag", {"STRONGLY_TYPED": 5})
@@ -36,7 +38,7 @@ def nptype(dtype):
 
 
 class ILogger:
-    Severity = enum.IntEnum("Severity", {"ERROR": 1})
+    Severity = enum.IntEnum("Severity", {"ERROR": 1, "WARNING": 2})
 
     def log(self, severity, message):
         raise NotImplementedError
@@ -56,12 +58,24 @@ class INetworkDefinition:
         return ITensor(self._model.graph.input[index])
 
 
+def _mirror_at_pixel_centres(graph):
+    """TensorRT's header puts the mirror in the middle of the outermost pixels, where ONNX has it at their far side."""
+    ((place, node),) = [(place, node) for place, node in enumerate(graph.node) if node.op_type == "GridSample"]
+    sides = np.float32(ITensor(graph.input[0]).shape[-2:-4:-1])
+    graph.initializer.append(onnx.numpy_helper.from_array(sides / (sides - 1), "to_centres"))
+    grid, node.input[1] = node.input[1], "by_centres"
+    next(attribute for attribute in node.attribute if attribute.name == "align_corners").i = 1
+    graph.node.insert(place, onnx.helper.make_node("Mul", [grid, "to_centres"], ["by_centres"]))
+
+
 class OnnxParser:
     def __init__(self, network, logger):
         self._network = network
 
     def parse_from_file(self, path):
         self._network._model = onnx.load(path)
+        if state.mirrors_at_pixel_centres:
+            _mirror_at_pixel_centres(self._network._model.graph)
         self._network.num_inputs = len(self._network._model.graph.input)
         return True
 
@@ -105,7 +119,8 @@ class Builder:
         tensors = map(network.get_input, range(network.num_inputs))
         assert set(config._shapes) == {tensor.name for tensor in tensors if -1 in tensor.shape}
         if config._shapes["affine"][2][0] > state.most_views:
-            self._logger.log(ILogger.Severity.ERROR, "Error Code 2: OutOfMemory (no further information)")
+            for severity, message in state.out_of_memory:
+                self._logger.log(severity, message)
             return None
         state.builds += 1
         header = json.dumps([__version__, state.cuda.gpu.decode(), state.error, config._shapes])
@@ -175,6 +190,7 @@ class IExecutionContext:
         return 100_000 * self._shapes["affine"][0]
 
     def set_device_memory(self, memory, size):
+        assert memory % 512 == 0
         assert size >= self.update_device_memory_size_for_shapes()
         self._scratch = memory, size
 

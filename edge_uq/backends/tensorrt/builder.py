@@ -5,7 +5,9 @@ import hashlib
 import logging
 import os
 import platform
+import re
 from collections import deque
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +27,11 @@ _MAX_VIEWS = 512
 # About what EfficientNet-B0's activations take for each pixel of a view, with room to spare.
 _BYTES_PER_PIXEL = 400
 
+_NO_MEMORY = re.compile("out ?of ?memory|insufficient (memory|workspace)|memory is insufficient", re.IGNORECASE)
+
 _complaints: deque[str] = deque(maxlen=4)
+# A build warns of each kernel that it has no memory for. Its error then says only that it found none.
+_shortage: deque[str] = deque(maxlen=1)
 
 
 def tensorrt() -> Any:
@@ -52,21 +58,23 @@ def logger(trt: Any) -> Any:
             log.debug("TensorRT: %s", message)
             if int(severity) <= int(trt.ILogger.Severity.ERROR):
                 _complaints.append(" ".join(message.split()))
+            elif int(severity) == int(trt.ILogger.Severity.WARNING) and _NO_MEMORY.search(message):
+                _shortage.append(" ".join(message.split()))
 
     return Logger()
 
 
-def failure(what: str) -> BackendError:
+def failure(what: str, warnings: Iterable[str] = ()) -> BackendError:
     """Return the error for a call that gave only False or None. Its cause has gone to the logger."""
-    cause = "; ".join(_complaints) or "it gave no cause"
+    cause = "; ".join([*warnings, *_complaints]) or "it gave no cause"
     _complaints.clear()
-    no_memory = any(words in cause.lower() for words in ("outofmemory", "out of memory", "insufficient memory"))
-    return (DeviceMemoryError if no_memory else BackendError)(f"TensorRT cannot {what}: {cause}")
+    return (DeviceMemoryError if _NO_MEMORY.search(cause) else BackendError)(f"TensorRT cannot {what}: {cause}")
 
 
 def build_plan(trt: Any, graph: Path, capacity: Capacity) -> bytes:
     """Return a plan for every batch up to `capacity`. Its precision is the graph's own."""
     _complaints.clear()
+    _shortage.clear()
     builder = trt.Builder(logger(trt))
     # The flag's number differs between TensorRT 10 and 11.
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
@@ -83,21 +91,28 @@ def build_plan(trt: Any, graph: Path, capacity: Capacity) -> bytes:
     if config.add_optimization_profile(profile) < 0:
         raise failure(f"take the batch sizes for {graph}")
     if (plan := builder.build_serialized_network(network, config)) is None:
-        raise failure(f"build {graph}")
+        raise failure(f"build {graph}", _shortage)
     return bytes(plan)
 
 
-def build_largest(trt: Any, folder: Path, network: Network, spec: InputSpec, gpu: Gpu) -> bytes:
-    """Return the plan for the largest batch that a quarter of the GPU's memory holds and TensorRT can build."""
-    views = max(1, min(_MAX_VIEWS, gpu.memory // 4 // (_BYTES_PER_PIXEL * spec.height * spec.width)))
+def most_views(spec: InputSpec, gpu: Gpu) -> int:
+    """Return the views that a quarter of the GPU's memory holds. To make the usual T one batch, it may take half."""
+    pixels = spec.height * spec.width
+    in_a_half = gpu.memory // 2 // (_BYTES_PER_PIXEL * pixels)
     # TensorRT 10 takes no tensor of 2**31 values or more.
-    views = max(1, min(views, 2**25 // (spec.height * spec.width)))
+    return max(1, min(max(in_a_half // 2, min(in_a_half, DEFAULT_T)), _MAX_VIEWS, 2**25 // pixels))
+
+
+def build_largest(trt: Any, folder: Path, network: Network, spec: InputSpec, gpu: Gpu) -> bytes:
+    """Return the plan for `most_views`, halved until TensorRT has the memory to build it."""
+    views = most_views(spec, gpu)
     while True:
         try:
             return build_plan(trt, folder / network.sampler, Capacity.on_gpu(network, views))
         except DeviceMemoryError:
             if not (views := views // 2):
                 raise
+            log.info("too little GPU memory for that build; trying batches of %d views", views)
 
 
 def plan_name(trt: Any, folder: Path, network: Network, gpu: Gpu) -> str:

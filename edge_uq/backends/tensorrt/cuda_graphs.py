@@ -16,7 +16,8 @@ from edge_uq.errors import BackendError
 
 log = logging.getLogger(__name__)
 
-_ALIGNMENT = 256
+# TensorRT wants its scratch memory on the GPU's texture alignment. cudaMalloc promises only half of that.
+_ALIGNMENT = 512
 _MAX_SHAPES = 16
 
 
@@ -54,8 +55,17 @@ class CudaGraphRunner:
     def __init__(self, gpu: Gpu, prepare: Callable[[dict[str, Spec]], Job]) -> None:
         self._cuda, self._gpu, self._prepare = cuda_runtime(), gpu, prepare
         self._stream = call(self._cuda.cudaStreamCreateWithFlags, self._cuda.cudaStreamNonBlocking)
-        self._host = self._device = self._host_bytes = self._device_bytes = 0
+        self._host = self._block = self._host_bytes = self._device_bytes = 0
         self._prepared: dict[tuple[Spec, ...], _Prepared] = {}
+
+    @property
+    def graphs(self) -> int:
+        """How many sets of shapes are replayed as CUDA graphs."""
+        return sum(prepared.graph is not None for prepared in self._prepared.values())
+
+    @property
+    def _device(self) -> int:
+        return self._block + -self._block % _ALIGNMENT
 
     def run(self, feed: Tensors) -> Tensors:
         call(self._cuda.cudaSetDevice, self._gpu.number)  # Each thread has a current device of its own.
@@ -105,7 +115,7 @@ class CudaGraphRunner:
         host_bytes, device_bytes = max(host_bytes, self._host_bytes), max(device_bytes, self._device_bytes)
         self._release()
         self._host = int(call(self._cuda.cudaHostAlloc, host_bytes, self._cuda.cudaHostAllocDefault))
-        self._device = int(call(self._cuda.cudaMalloc, device_bytes))
+        self._block = int(call(self._cuda.cudaMalloc, device_bytes + _ALIGNMENT))
         self._host_bytes, self._device_bytes = host_bytes, device_bytes
 
     def _enqueue(self, prepared: _Prepared) -> None:
@@ -141,8 +151,8 @@ class CudaGraphRunner:
     def _release(self) -> None:
         call(self._cuda.cudaStreamSynchronize, self._stream)
         self._forget()  # Their graphs and bindings hold the old addresses.
-        host, device = self._host, self._device
-        self._host = self._device = self._host_bytes = self._device_bytes = 0
+        host, device = self._host, self._block
+        self._host = self._block = self._host_bytes = self._device_bytes = 0
         for free, address in ((self._cuda.cudaFreeHost, host), (self._cuda.cudaFree, device)):
             if address:
                 call(free, address)

@@ -1,5 +1,6 @@
 """The CUDA runtime, with its status codes turned into errors."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +39,20 @@ class Gpu:
             number = call(cuda.cudaGetDevice)
             facts = call(cuda.cudaGetDeviceProperties, number)
         except (BackendError, RuntimeError, OSError) as error:  # The last two: no driver library at all.
-            raise BackendError(f"no usable NVIDIA GPU ({error}); check its driver, or use --backend cpu") from error
+            mend = "check its driver"
+            if "InsufficientDriver" in str(error):
+                mend += " (one for CUDA 12 needs 'cuda-bindings<13')"
+            raise BackendError(f"no usable NVIDIA GPU ({error}); {mend}, or use --backend cpu") from error
         name = facts.name.split(b"\0")[0].decode()
         return cls(number, f"{name} sm{facts.major}{facts.minor}", facts.totalGlobalMem)
+
+
+def versions() -> Iterator[str]:
+    """Yield the bindings' version and then, if there is a GPU, the driver's and the GPU's name."""
+    cuda = cuda_runtime()
+    from cuda import bindings
+
+    yield f"cuda-bindings {bindings.__version__}"
+    gpu, driver = Gpu.current(), call(cuda.cudaDriverGetVersion)
+    yield f"driver for CUDA {driver // 1000}.{driver % 1000 // 10}"
+    yield f"{gpu.name} with {gpu.memory / 2**30:.1f} GiB"

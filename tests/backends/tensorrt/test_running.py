@@ -5,9 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from drawn import blob
+from drawn import blob, input_spec
 
 from edge_uq import BackendError, Predictor
+from edge_uq.backends.tensorrt.builder import most_views, tensorrt
+from edge_uq.backends.tensorrt.device import Gpu
 from edge_uq.bundle.store import Bundle
 
 IMAGE = blob("nv", 900) // 2 + blob("mel", 900) // 2
@@ -56,6 +58,32 @@ def test_samples_run_in_chunks_where_memory_demands_it(fake_gpu, bundle, predict
     result = opened(bundle).predict(IMAGE, T=100)
     assert [views for _, views in fake_gpu.batches[-4:]] == [32, 32, 32, 4]
     assert probabilities(result) == pytest.approx(probabilities(predictor.predict(IMAGE, T=100)), abs=1e-4)
+
+
+NO_KERNEL = "Error Code 10: Internal Error (Could not find any implementation for node Conv_3.)"
+
+
+@pytest.mark.parametrize(
+    "warning",
+    [
+        "Tactic Device request: 600MB Available: 302MB. Device memory is insufficient to use tactic.",
+        "UNSUPPORTED_STATE: Skipping tactic 33 due to insufficient memory on requested size of 629145600 detected",
+    ],
+)
+def test_a_build_that_only_warned_of_memory_is_tried_with_half_the_batch(fake_gpu, bundle, warning):
+    severity, fake_gpu.most_views = tensorrt().ILogger.Severity, 200
+    fake_gpu.out_of_memory = [(severity.WARNING, warning), *[(severity.ERROR, NO_KERNEL)] * 6]
+    with opened(bundle) as engine:
+        assert engine.sampler.capacity.views == 128
+    # The warning of an earlier build does not explain a later one's failure.
+    fake_gpu.cuda.gpu, fake_gpu.out_of_memory = b"Another GPU", [(severity.ERROR, NO_KERNEL)]
+    with pytest.raises(BackendError, match="Could not find any implementation"):
+        opened(bundle)
+
+
+@pytest.mark.parametrize(("gib", "side", "views"), [(7.4, 224, 100), (7.4, 160, 193), (3.5, 224, 93), (80, 160, 512)])
+def test_the_usual_t_is_one_batch_where_half_the_memory_holds_it(gib, side, views):
+    assert most_views(input_spec(side), Gpu(0, "Orin", int(gib * 2**30))) == views
 
 
 def test_a_folder_shares_batches_and_threads_take_turns(fake_gpu, bundle, predictor):
