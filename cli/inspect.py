@@ -11,6 +11,8 @@ from edge_uq.cli import options
 from edge_uq.cli.output.console import columns, printable
 from edge_uq.decision.thresholds import CONFIDENCE_LEVEL, Calibration
 from edge_uq.decision.verdict import method_calibration
+from edge_uq.errors import BackendError
+from edge_uq.runtime.diagnosis import Outcome, check_backends, machine_versions
 from edge_uq.sampling.methods import MAX_T, Method, check_samples
 
 
@@ -22,6 +24,9 @@ def inspect(
     samples: Annotated[
         int, typer.Option("--T", "-T", metavar="N", help="Default: the largest.", show_default=False)
     ] = MAX_T,
+    check: Annotated[
+        bool, typer.Option("--check", help="Instead, self-test each installed back end; exit with 1 if one fails.")
+    ] = False,
 ) -> None:
     """Check a bundle's files, and show what it holds and how it is calibrated.
 
@@ -29,6 +34,8 @@ def inspect(
     """
     check_samples(samples)
     opened = Bundle.open(bundle or locations.default_bundle())
+    if check:
+        return _check(opened)
     manifest = opened.manifest
     shown = manifest.check_method(method)
     rows = [
@@ -52,6 +59,22 @@ def inspect(
         print(_overview(calibration, samples))
         if shown.calibration_key in calibration.by_method:
             print(_details(calibration, shown, samples, manifest.classes))
+
+
+def _check(bundle: Bundle) -> None:
+    model = f"{bundle.manifest.name}, {bundle.manifest.precision}, in {bundle.folder}"
+    print(columns([*machine_versions().items(), ("model", model)]), end="\n\n", flush=True)
+    outcomes = {}
+    # Each is printed as it ends, since TensorRT's first build takes minutes.
+    for name, found in check_backends(bundle):
+        outcomes[name] = found.outcome
+        print(printable(f"{name}: {found.outcome}" + f" ({found.versions})" * bool(found.versions)), flush=True)
+        if found.cause:
+            print(f"  {printable(found.cause)}", flush=True)
+    if failed := [name for name, outcome in outcomes.items() if outcome is Outcome.FAILED]:
+        raise BackendError(f"installed but not working: {', '.join(failed)}")
+    if Outcome.PASSED not in outcomes.values():
+        raise BackendError("no back end is installed; in the edge-uq folder, run: pip install '.[cpu]'")
 
 
 def summary(bundle: Bundle) -> str:

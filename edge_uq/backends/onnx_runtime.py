@@ -20,6 +20,8 @@ def runtime() -> Any:
         import onnxruntime
     except ModuleNotFoundError as error:
         raise MissingExtraError("onnxruntime", "cpu") from error
+    except (ImportError, OSError) as error:
+        raise BackendError(f"ONNX Runtime is installed but does not load: {error}") from error
     # For a host that imported it before us.
     onnxruntime.disable_telemetry_events()
     return onnxruntime

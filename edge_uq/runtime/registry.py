@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib.util import find_spec
 
@@ -39,6 +39,9 @@ class BackendEntry:
     """Imports its library, and raises an error that names what is missing."""
     open: Callable[[Bundle, ThreadPool | None], Sampler]
     """Returns a sampler that has passed the self-test."""
+    versions: Callable[[], Iterator[str]]
+    """Yields the versions of its libraries and the name of its device, for as long as those load."""
+    extra: str
     on_gpu: bool
     """A GPU has memory of its own to measure, and computes an FP16 graph in float16, which a CPU does not."""
     engine: Engine = Engine.ONNX
@@ -79,18 +82,34 @@ def _open_tensorrt(bundle: Bundle, _: ThreadPool | None) -> Sampler:
     return open_tensorrt(bundle)
 
 
+def _tensorrt_versions() -> Iterator[str]:
+    from edge_uq.backends.tensorrt import builder, device
+
+    yield f"TensorRT {builder.tensorrt().__version__}"
+    yield from device.versions()
+
+
+def _onnx_versions() -> Iterator[str]:
+    yield f"ONNX Runtime {runtime().__version__}"
+
+
 def _has(module: str) -> bool:
     return sys.modules.get(module) is not None or find_spec(module) is not None
 
 
 def _has_cuda() -> bool:
-    return _has("onnxruntime") and CUDA in runtime().get_available_providers()
+    try:
+        return _has("onnxruntime") and CUDA in runtime().get_available_providers()
+    except BackendError:  # The CPU back end reports it, and TensorRT does not need it.
+        return False
 
 
 BACKENDS = {
-    BackendName.TENSORRT: BackendEntry(lambda: _has("tensorrt"), _load_tensorrt, _open_tensorrt, True, Engine.TENSORRT),
-    BackendName.CUDA: BackendEntry(_has_cuda, runtime, _open_cuda, on_gpu=True),
-    BackendName.CPU: BackendEntry(lambda: _has("onnxruntime"), runtime, _open_cpu, on_gpu=False),
+    BackendName.TENSORRT: BackendEntry(
+        lambda: _has("tensorrt"), _load_tensorrt, _open_tensorrt, _tensorrt_versions, "tensorrt", True, Engine.TENSORRT
+    ),
+    BackendName.CUDA: BackendEntry(_has_cuda, runtime, _open_cuda, _onnx_versions, "gpu", on_gpu=True),
+    BackendName.CPU: BackendEntry(lambda: _has("onnxruntime"), runtime, _open_cpu, _onnx_versions, "cpu", on_gpu=False),
 }
 """Fastest first."""
 

@@ -5,12 +5,15 @@ from contextlib import ExitStack
 import numpy as np
 
 from edge_uq.arrays import Floats, Pixels, Tensors
+from edge_uq.backends.protocol import Batch
 from edge_uq.bundle.manifest import GOLDEN_FILE
 from edge_uq.bundle.store import Bundle
 from edge_uq.errors import BackendError
 from edge_uq.imaging.input_spec import InputSpec
-from edge_uq.runtime.sampler import Sampler
-from edge_uq.sampling.methods import Method
+from edge_uq.runtime.sampler import ImageOutputs, Sampler
+from edge_uq.sampling.masks import draw_masks
+from edge_uq.sampling.methods import NO_MASK, Method
+from edge_uq.views import Views, plain_view
 
 GoldenOutputs = Tensors
 
@@ -28,14 +31,7 @@ def synthetic_image(spec: InputSpec) -> Pixels:
 
 
 def record(sampler: Sampler, pixels: Pixels) -> GoldenOutputs:
-    networks = len(sampler.manifest.networks)
-    drawn = sampler.draw(pixels, [Method.BOTH], max(_SAMPLES, networks))
-    return {
-        "square": pixels,
-        "probabilities": drawn.samples[Method.BOTH],
-        "features": drawn.features,
-        "statistics": drawn.statistics,
-    }
+    return {"square": pixels, **_outputs(sampler.draw(pixels, [Method.BOTH], _samples(sampler)))}
 
 
 def checked(bundle: Bundle, sampler: Sampler) -> Sampler:
@@ -52,18 +48,60 @@ def checked(bundle: Bundle, sampler: Sampler) -> Sampler:
 
 
 def error_ratio(sampler: Sampler, golden: GoldenOutputs) -> float:
-    """Return how far the sampler is from the golden outputs, as a multiple of what is allowed."""
-    return float((_gaps(sampler, golden) / golden.get("limits", _TOLERANCE)).max())
+    """Return how far the sampler is from the golden outputs, as a multiple of what is allowed.
+
+    The picture runs second in a batch, and then mirrored from beyond its edge. A GPU captures the second run of a
+    shape and replays the third, so there the batch runs three times, and the picture changes its place each time.
+    """
+    places = (1,) if sampler.backend == "cpu" else (0, 1, 0)
+    gaps = [_gaps(_record_beside_another(sampler, golden["square"], place), golden) for place in places]
+    limits = golden.get("limits", _TOLERANCE)
+    if not (ratio := float((np.array(gaps) / limits).max())) <= 1:
+        return ratio
+    # ONNX puts the mirror at the far side of the outermost pixels, and TensorRT's header in their middle.
+    for inset in (0, 0.5):
+        if (beyond := (_gaps(_record_beyond_edge(sampler, golden["square"], inset), golden) / limits).max()) <= 1:
+            break
+    return float(np.maximum(ratio, beyond))
 
 
 def limits_for(rounding: Sampler, exact: GoldenOutputs) -> GoldenOutputs:
     """Return the tolerances of a lower precision. Each engine rounds differently, by about as much as this one."""
-    return {"limits": np.maximum(_ROUNDING_ROOM * _gaps(rounding, exact), _TOLERANCE)}
+    return {"limits": np.maximum(_ROUNDING_ROOM * _gaps(record(rounding, exact["square"]), exact), _TOLERANCE)}
 
 
-def _gaps(sampler: Sampler, golden: GoldenOutputs) -> Floats:
+def _record_beside_another(sampler: Sampler, pixels: Pixels, place: int) -> GoldenOutputs:
+    pair = np.stack([~pixels[::-1]] * 2)
+    pair[place] = pixels
+    drawn = sampler.draw_many(pair, [Method.BOTH], range(_samples(sampler)), 0)[place]
+    drawn.check_finite(sampler.backend)
+    return _outputs(drawn)
+
+
+def _record_beyond_edge(sampler: Sampler, pixels: Pixels, inset: float) -> GoldenOutputs:
+    """Run the plain view's reflection in mirrors that lie `inset` pixels inside the right and the lower edge.
+
+    A back end that mirrors there shows the network the plain view again, so this needs no golden outputs of its own.
+    """
+    plain, specs = plain_view(sampler.manifest.views), sampler.manifest.networks[0].masks
+    affine = -plain.affine
+    affine[:, :, 2] += 2 - 4 * inset / np.array(pixels.shape[1::-1])
+    masks = {spec.name: draw_masks(spec, layer, np.array([NO_MASK]), 0) for layer, spec in enumerate(specs)}
+    found = sampler.backends[0].run(pixels[None], Batch(Views(affine, plain.colour), np.zeros(1, np.int64), masks))
+    return {"features": found.features[0], "statistics": found.statistics[0]}
+
+
+def _samples(sampler: Sampler) -> int:
+    return max(_SAMPLES, len(sampler.manifest.networks))
+
+
+def _outputs(drawn: ImageOutputs) -> GoldenOutputs:
+    return {"probabilities": drawn.samples[Method.BOTH], "features": drawn.features, "statistics": drawn.statistics}
+
+
+def _gaps(found: GoldenOutputs, golden: GoldenOutputs) -> Floats:
     """Return (3,): the gap in log probability, and as a share of the largest feature and statistic."""
-    found = record(sampler, golden["square"])
+    found = golden | found
     if any(found[name].shape != golden[name].shape for name in found):
         return np.full(3, np.inf)
     # Logarithms, because a saturated softmax hides any change in the logits.
