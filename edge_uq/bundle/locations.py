@@ -12,7 +12,8 @@ MODELS = Path("models")
 
 def shipped(name: str) -> Path:
     package = find_spec("edge_uq.reference")
-    assert package and package.origin
+    if not (package and package.origin):
+        raise UsageError("this copy of edge-uq lacks the shipped model; install it with pip, or name a bundle")
     return Path(package.origin).parent / name
 
 

@@ -1,0 +1,7 @@
+"""The hooks that PyInstaller finds through the `pyinstaller40` entry point."""
+
+from pathlib import Path
+
+
+def hook_folders() -> list[str]:
+    return [str(Path(__file__).parent)]
