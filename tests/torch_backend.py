@@ -2,7 +2,10 @@
 
 import copy
 from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -10,12 +13,13 @@ from torch.nn import functional
 from edge_uq.arrays import Tensors
 from edge_uq.backends.gpu_batch import GpuBatchBackend
 from edge_uq.backends.protocol import OUTPUTS, Capacity
+from edge_uq.backends.tensorrt.cuda_graphs import CudaGraphRunner, Spec
+from edge_uq.backends.tensorrt.device import Gpu, cuda_runtime
 from edge_uq.bundle.manifest import Network
-from edge_uq.errors import DeviceMemoryError
+from edge_uq.errors import BackendError, DeviceMemoryError
 from edge_uq.export.dropout.masked_network import MaskedNetwork
 
 _MAX_VIEWS = 512
-_MAX_SHAPES = 16
 
 _Feed = dict[str, Tensor]
 
@@ -45,36 +49,39 @@ def branches_at_first_mask(masked: MaskedNetwork) -> bool:
 
 
 class TorchGraph:
-    """On a GPU, each set of shapes is captured as a CUDA graph, from its upload to its download."""
+    """Stands where a TensorRT engine would, on the product's own pinned buffers and CUDA graphs.
+
+    The device is `cuda`, or `cpu` while `fake_cuda` stands in for the CUDA runtime.
+    """
 
     def __init__(self, masked: MaskedNetwork, device: str, half: bool = False, compiled: bool = False) -> None:
         """`half` computes the network in float16. `compiled` fuses its kernels, which takes a minute for each shape."""
         self._masks = [spec.name for spec in masked.masks]
         self.inputs = ["squares", "square_of", "affine", "colour", "view_of", "first_rows", *self._masks]
-        self._device, self._dtype = torch.device(device), torch.float16 if half else torch.float32
-        self._network = copy.deepcopy(masked).to(self._device, self._dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._device, self._dtype = device, torch.float16 if half else torch.float32
+        self._network = copy.deepcopy(masked).to(device, self._dtype, memory_format=torch.channels_last)
         self._branches_late = branches_at_first_mask(masked)
         self._compiled = compiled
-        self._replays: dict[tuple[tuple[int, ...], ...], Callable[[Tensors], Tensors]] = {}
+        self.runner = CudaGraphRunner(Gpu.current(), self._prepare)
 
     def run(self, feed: Tensors) -> Tensors:
-        with torch.no_grad():
-            if self._device.type != "cuda":
-                found = self._compute({name: torch.tensor(array) for name, array in feed.items()})
-                return {name: values.numpy() for name, values in found.items()}
-            shapes = tuple(array.shape for array in feed.values())
-            if shapes not in self._replays:
-                if len(self._replays) == _MAX_SHAPES:
-                    del self._replays[next(iter(self._replays))]
-                try:
-                    self._replays[shapes] = self._capture(feed)
-                except torch.OutOfMemoryError as error:
-                    self._replays.clear()
-                    raise DeviceMemoryError("PyTorch has too little GPU memory for this batch") from error
-            return self._replays[shapes](feed)
+        # TF32 would make this a lower precision than the one that was calibrated.
+        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
+            try:
+                return self.runner.run(feed)
+            except torch.OutOfMemoryError as error:
+                raise DeviceMemoryError("PyTorch has too little GPU memory for this batch") from error
 
     def close(self) -> None:
-        self._replays.clear()
+        self.runner.close()
+
+    def _prepare(self, inputs: dict[str, Spec]) -> "_Job":
+        zeros = {name: torch.from_numpy(np.zeros(*spec)).to(self._device) for name, spec in inputs.items()}
+        compute = self._fused(zeros) if self._compiled else self._compute
+        # This run also chooses the kernels, which a capture cannot.
+        found = {name: values.cpu().numpy() for name, values in compute(zeros).items()}
+        outputs = {name: Spec(values.shape, values.dtype) for name, values in found.items()}
+        return (_GpuJob if self._device == "cuda" else _Job)(compute, inputs, outputs)
 
     def _compute(self, feed: _Feed) -> _Feed:
         views = draw_views(feed["squares"], feed["square_of"], feed["affine"], feed["colour"]).to(self._dtype)
@@ -86,30 +93,6 @@ class TorchGraph:
             logits, features, statistics = self._network.by_view(views[view_of], masks, None, first_rows)
         return dict(zip(OUTPUTS, (logits.float().softmax(1), features[first_rows].float(), statistics), strict=True))
 
-    def _capture(self, feed: Tensors) -> Callable[[Tensors], Tensors]:
-        staged = {name: torch.tensor(array).pin_memory() for name, array in feed.items()}
-        inputs = {name: values.to(self._device) for name, values in staged.items()}
-        graph = torch.cuda.CUDAGraph()
-        # TF32 would make this a lower precision than the one that was calibrated.
-        with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
-            compute = self._fused(inputs) if self._compiled else self._compute
-            # The first run chooses the kernels, which a capture cannot.
-            outputs = {name: values.cpu().pin_memory() for name, values in compute(inputs).items()}
-            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-                for name, values in staged.items():
-                    inputs[name].copy_(values, non_blocking=True)
-                for name, values in compute(inputs).items():
-                    outputs[name].copy_(values, non_blocking=True)
-
-        def replay(feed: Tensors, _kept_alive: object = (inputs, compute)) -> Tensors:
-            for name, array in feed.items():
-                staged[name].numpy()[...] = array
-            graph.replay()
-            torch.cuda.synchronize(self._device)
-            return {name: values.numpy().copy() for name, values in outputs.items()}
-
-        return replay
-
     def _fused(self, inputs: _Feed) -> Callable[[_Feed], _Feed]:
         # Traced first: the compiler does not see through the hooks and the interception of dropout.
         from torch.fx.experimental.proxy_tensor import make_fx
@@ -117,7 +100,51 @@ class TorchGraph:
         return torch.compile(make_fx(lambda feed: self._compute(feed))(inputs), dynamic=False)
 
 
-def torch_backend(
-    masked: MaskedNetwork, network: Network, device: str, half: bool = False, compiled: bool = False
-) -> GpuBatchBackend:
-    return GpuBatchBackend(TorchGraph(masked, device, half, compiled), Capacity.on_gpu(network, _MAX_VIEWS))
+class _Job:
+    """Computes from and into the runner's memory, when the fake stream comes to it."""
+
+    scratch_bytes = 0
+
+    def __init__(self, compute: Callable[[_Feed], _Feed], inputs: dict[str, Spec], outputs: dict[str, Spec]) -> None:
+        self._compute, self._inputs, self.outputs = compute, inputs, outputs
+
+    def bind(self, addresses: dict[str, int], scratch: int) -> None:
+        self._tensors = {
+            name: self._tensor({"shape": shape, "typestr": dtype.str, "data": (addresses[name], False), "version": 2})
+            for name, (shape, dtype) in (self._inputs | self.outputs).items()
+        }
+
+    def launch(self, stream: int) -> None:
+        cuda_runtime().streams[stream].add(self._work)
+
+    def _tensor(self, interface: dict[str, Any]) -> Tensor:
+        return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=interface)))
+
+    def _work(self) -> None:
+        for name, values in self._compute({name: self._tensors[name] for name in self._inputs}).items():
+            self._tensors[name].copy_(values)
+
+
+class _GpuJob(_Job):
+    def bind(self, addresses: dict[str, int], scratch: int) -> None:
+        super().bind(addresses, scratch)
+        # A replay writes to the activations' old addresses, so PyTorch must neither lend those out nor free them.
+        self._activations = torch.cuda.MemPool()
+
+    def launch(self, stream: int) -> None:
+        try:
+            with torch.cuda.stream(torch.cuda.ExternalStream(stream)), torch.cuda.use_mem_pool(self._activations):
+                self._work()
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise BackendError(f"PyTorch failed on the runner's stream: {error}") from error
+
+    def _tensor(self, interface: dict[str, Any]) -> Tensor:
+        tensor = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
+        assert tensor.data_ptr() == interface["data"][0], "PyTorch made a copy"
+        return tensor
+
+
+def torch_backend(graph: TorchGraph, network: Network) -> GpuBatchBackend:
+    return GpuBatchBackend(graph, Capacity.on_gpu(network, _MAX_VIEWS))

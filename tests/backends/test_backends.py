@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from drawn import blob, centre_square
-from torch_backend import torch_backend
+from torch_backend import TorchGraph, torch_backend
 
 from edge_uq import BackendError, EdgeUQError, Method, Predictor
 from edge_uq.backends import onnx_runtime
@@ -58,11 +58,11 @@ def sampler(request):
         except EdgeUQError as error:
             pytest.skip(str(error))
     bundle = request.getfixturevalue("bundle")
-    if name == "fake-tensorrt":
+    if name in ("fake-tensorrt", "torch-cpu"):
         request.getfixturevalue("fake_gpu")
     if name.startswith("torch"):
         masked = masked_network(request.getfixturevalue("run"), Method.BOTH)
-        found = Sampler(bundle, name, [torch_backend(masked, bundle.manifest.networks[0], name[6:])])
+        found = Sampler(bundle, name, [torch_backend(TorchGraph(masked, name[6:]), bundle.manifest.networks[0])])
     elif name == "graph":
         found = Sampler(bundle, name, [one_batch(bundle)])
     else:
