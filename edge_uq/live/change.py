@@ -96,7 +96,7 @@ def _thumbnail(pixels: Pixels) -> Pixels:
 @lru_cache(4)
 def _middle(cells: int) -> Flags:
     """Return (cells, cells), true in a disc that stays clear of a round surround."""
-    y, x = np.ogrid[-1 : 1 : cells * 1j, -1 : 1 : cells * 1j]  # type: ignore[misc]
+    y, x = np.ogrid[-1 : 1 : cells * 1j, -1 : 1 : cells * 1j]
     return np.hypot(x, y) < 0.8
 
 
@@ -110,7 +110,7 @@ def _field(cells: Pixels, shape: tuple[int, ...]) -> _Part:
         is_skin = ((high - low).max(axis=1) > _FLAT) | (np.ptp(high, axis=1) > _GREY)
         if len(varied := np.flatnonzero(is_skin) + spans[axis].start):
             # No field of view is narrower than a fifth of the frame; that is a lesion on pale, plain skin.
-            spare = max(0, len(cells) // 5 - np.ptp(varied)) // 2
+            spare = max(0, len(cells) // 5 - int(np.ptp(varied))) // 2
             spans[axis] = slice(max(0, varied[0] - spare), min(len(cells), varied[-1] + 1 + spare))
     rows, columns = (
         slice(span.start * side // len(cells), -(-span.stop * side // len(cells)))
