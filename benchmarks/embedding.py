@@ -9,10 +9,8 @@ import numpy as np
 from held_back import held_back
 from markdown_tables import table
 
-from edge_uq import Predictor, Verdict
+from edge_uq import LiveStream, Predictor, Verdict
 from edge_uq.calibration.evaluation.bootstrap import Bootstrap, Estimate
-from edge_uq.imaging.loading import load_input_image
-from edge_uq.live.stillness import StillnessTracker
 
 TRIES = 16
 SPOIL: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -49,16 +47,15 @@ def placed_again(frame: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 def wrong_accepts(predictor: Predictor, melanomas: list[np.ndarray]) -> dict[str, Estimate]:
     rng, first, asking, streamed, at_once = np.random.default_rng(0), [], [], [], []
-    spec = predictor.bundle.manifest.input
     for frame in melanomas:
-        tries, periods = (
-            [frame, *(placed_again(frame, rng) for _ in range(TRIES - 1))],
-            StillnessTracker(predictor, None, None, 0),
-        )
-        answers = (periods.step(load_input_image(one, spec), number, number) for number, one in enumerate(tries))
+        tries, answers = [frame, *(placed_again(frame, rng) for _ in range(TRIES - 1))], []
+        with LiveStream(predictor, hold=0, on_answer=answers.append) as stream:
+            for number, one in enumerate(tries):
+                stream.submit(one, number)
+                stream.wait()
         alone, together = (
             [result.verdict is Verdict.ACCEPT and result.label != "mel" for result in results]
-            for results in (predictor.predict_many(tries), [answer.result for answer in answers if answer])
+            for results in (predictor.predict_many(tries), [answer.result for answer in answers])
         )
         first.append(alone[0])
         asking.append(any(alone))

@@ -163,9 +163,13 @@ def _decode(content: bytes, min_side: int | None) -> _Decoded:
     return _Decoded(image, reduction, _quantisation(image))
 
 
-def _in_rgb_order(pixels: NDArray[np.uint8], channels: Channels) -> Pixels:
+def check_array(pixels: NDArray[np.uint8]) -> None:
     if pixels.dtype != np.uint8 or not pixels.size or not (pixels.ndim == 2 or pixels.shape[2:] in ((3,), (4,))):
         raise ImageError(f"an array must be uint8 and (height, width, 3), not {pixels.dtype} {pixels.shape}")
+
+
+def _in_rgb_order(pixels: NDArray[np.uint8], channels: Channels) -> Pixels:
+    check_array(pixels)
     pixels = np.ascontiguousarray(pixels)
     if channels == "bgr" and pixels.ndim == 3:
         return np.asarray(cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB if pixels.shape[2] == 3 else cv2.COLOR_BGRA2RGBA))

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_uq.errors import ImageError, UsageError, check_same_process
-from edge_uq.imaging.loading import Channels
+from edge_uq.imaging.loading import Channels, check_array
 from edge_uq.live.change import Scene
 from edge_uq.live.stillness import Answer, Frame, Period, StillnessTracker, blank_result
 from edge_uq.predictor import Predictor
@@ -67,7 +67,11 @@ class LiveStream:
             self._raise_failure()
             if self._closed:
                 raise UsageError("the stream is closed; open another")
-            if fault := _fault(pixels, seconds):
+            try:
+                check_array(pixels)
+                if not math.isfinite(seconds):
+                    raise UsageError(f"seconds must be the time of the frame, not {seconds!r}")
+            except (ImageError, UsageError) as fault:
                 self._failure, self._period, self._waiting = fault, None, None
                 self._change.notify_all()
                 return
@@ -156,9 +160,3 @@ class LiveStream:
             taken, self._waiting, self._forget = self._waiting, None, False
             self._busy = taken is not None
             return taken
-
-
-def _fault(pixels: NDArray[np.uint8], seconds: float) -> ImageError | UsageError | None:
-    if pixels.dtype != np.uint8 or not pixels.size or not (pixels.ndim == 2 or pixels.shape[2:] in ((3,), (4,))):
-        return ImageError(f"a frame must be uint8 and (height, width, 3), not {pixels.dtype} {pixels.shape}")
-    return None if math.isfinite(seconds) else UsageError(f"seconds must be the time of the frame, not {seconds!r}")
