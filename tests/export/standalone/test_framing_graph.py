@@ -20,10 +20,10 @@ from edge_uq.imaging.loading import load_input_image
 STEPS = {
     "one step": None,
     "torchvision": ResizeThenCrop(height=29, width=45),
-    "rounded otherwise": ResizeThenCrop(height=21, width=51, round_size=True, round_offset=False),
+    "rounded otherwise": ResizeThenCrop(height=21, width=37, round_size=True, round_offset=False),
     "as a tensor": ResizeThenCrop(height=31, width=47, as_tensor=True),
 }
-# None is tall enough for Pillow to resize the height first, which only its newer releases do.
+# Newer releases of Pillow resize the height first where it shrinks much more than the width. None of these does.
 SHAPES = [(1, 1), (1, 300), (7, 50), (24, 40), (32, 60), (53, 67), (83, 97), (75, 211), (230, 173)]
 
 
