@@ -4,9 +4,10 @@
 #   benchmarks/gpu_wheels.sh FOLDER PYTHON TORCH [PACKAGE...]    for instance: benchmarks/gpu_wheels.sh .whl 3.12 2.11.0
 #
 # PYTHON and TORCH are that machine's versions. If it has most packages already, name the few that it lacks.
+# The machine that runs this needs a network and Python 3.11 or later.
 set -euo pipefail
 if (($# < 3)); then
-    sed -n '2,6s/^# \?//p' "$0" >&2
+    sed -n '2,7s/^# \?//p' "$0" >&2
     exit 2
 fi
 folder=$1 python=$2 torch=${3%%+*}
@@ -26,7 +27,7 @@ if (($#)); then
     "${download[@]}" pip setuptools "$@"
 else
     # The project's own list, less the three that would bring a PyTorch of their own.
-    mapfile -t needs < <(
+    listed=$(
         python3 - "$(dirname "$0")/../pyproject.toml" <<'END'
 import re, sys, tomllib
 
@@ -36,6 +37,7 @@ extras = [need for extra in ("cpu", "calibrate", "train") for need in project["o
 print(*(need for need in project["dependencies"] + extras if not re.match("edge-uq|torch|timm", need)), sep="\n")
 END
     )
+    mapfile -t needs <<<"$listed"
     "${download[@]}" pip setuptools pytest hypothesis pyyaml "${needs[@]}"
     IFS=. read -r _ minor patch <<<"$torch"
     "${download[@]}" --no-deps timm "torchvision==0.$((minor + 15)).${patch:-0}"

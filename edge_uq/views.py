@@ -141,11 +141,11 @@ def render(image: NDArray[Any], views: Views) -> Floats:
     return drawn
 
 
-def _warp_at_once(source: Floats, affine: Floats, border: int, out: Floats | None) -> Floats:
+def _warp_at_once(source: Floats, affine: Floats, border: int, out: Floats | None) -> NDArray[Any]:
     return cv2.warpAffine(source, affine, source.shape[1::-1], out, cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, border)
 
 
-def _warp_by_neighbours(source: Floats, affine: Floats, border: int, out: Floats | None) -> Floats:
+def _warp_by_neighbours(source: Floats, affine: Floats, border: int, out: Floats | None) -> NDArray[Any]:
     """The same bilinear warp, from the four pixels around each position."""
     rows, columns = (np.arange(side) for side in source.shape[:2])
     x, y = (np.add.outer(np.float32(b * rows + c), np.float32(a * columns)) for a, b, c in affine)
@@ -153,9 +153,9 @@ def _warp_by_neighbours(source: Floats, affine: Floats, border: int, out: Floats
     across, down = (x - left) * _WHOLE, (y - top) * _WHOLE
     corners = cv2.merge([left.astype(np.int16), top.astype(np.int16)])
 
-    def blend_row(step: int) -> Floats:
-        places = (cv2.add(corners, (side, step, 0, 0)) for side in (0, 1))  # type: ignore[call-overload]
-        one, other = (cv2.remap(source, place, None, cv2.INTER_NEAREST, None, border) for place in places)  # type: ignore[call-overload]
+    def blend_row(step: int) -> NDArray[Any]:
+        places = (cv2.add(corners, (side, step, 0, 0)) for side in (0, 1))
+        one, other = (cv2.remap(source, place, None, cv2.INTER_NEAREST, None, border) for place in places)
         return cv2.blendLinear(one, other, _WHOLE - across, across)
 
     return cv2.blendLinear(blend_row(0), blend_row(1), _WHOLE - down, down, out)
