@@ -26,6 +26,10 @@ def _own(metavar: str | None, description: str, *names: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=description, rich_help_panel="A model of your own")
 
 
+def _input(metavar: str | None, description: str) -> Any:
+    return typer.Option(metavar=metavar, help=description, rich_help_panel="The preprocessing of a model of your own")
+
+
 def export(
     sources: Annotated[
         list[str] | None,
@@ -37,7 +41,11 @@ def export(
     ] = None,
     method: Annotated[
         Method | None,
-        typer.Option(case_sensitive=False, help="Default: both, which serves the others too; tta without dropout."),
+        typer.Option(
+            case_sensitive=False,
+            metavar="NAME",
+            help=f"{options.METHODS} Default: both, which serves the others too, or tta without dropout.",
+        ),
     ] = None,
     out: Annotated[Path | None, typer.Option(metavar="BUNDLE", help="Default: models/NAME-METHOD.")] = None,
     engine: Annotated[Engine, typer.Option(case_sensitive=False, help="tensorrt needs the GPU here.")] = Engine.ONNX,
@@ -55,7 +63,9 @@ def export(
     sensitivity: options.Sensitivity = None,
     data: Annotated[
         Path | None,
-        typer.Option(help="A run's images, if they have moved; else labelled images that did not train it."),
+        typer.Option(
+            metavar="DATA", help="A run's images, if they have moved; else labelled images that did not train it."
+        ),
     ] = None,
     samples: Annotated[
         int | None, typer.Option("--T", "-T", metavar="N", help="Calibrate every T up to this one. Default: 100.")
@@ -71,17 +81,18 @@ def export(
     ignore_tensor: Annotated[list[str] | None, _own("NAME", "A stored tensor that no prediction needs.")] = None,
     transform_input: Annotated[bool | None, _own(None, "As torchvision's GoogLeNet or Inception was built.")] = None,
     dropout: Annotated[float | None, _own("RATE", "The rate that it was trained with.")] = None,
-    size: Annotated[str | None, _own("N|HxW", "The side of its input, or the height and width.")] = None,
+    size: Annotated[str | None, _input("N|HxW", "The side of its input, or the height and width.")] = None,
     fit: Annotated[
-        Fit | None, _own(None, "How it was given frames of another shape. Default: its own, or crop.")
+        Fit | None,
+        _input("NAME", "How it was given frames of another shape: crop, squash or pad. Default: its own, or crop."),
     ] = None,
     interpolation: Annotated[
-        Interpolation | None, _own(None, "Its resizing filter. Default: its own, or bilinear.")
+        Interpolation | None, _input("NAME", "nearest, bilinear, bicubic or lanczos. Default: its own, or bilinear.")
     ] = None,
-    mean: Annotated[str | None, _own("R,G,B", "For levels of 0 to 1. Default: its own, or ImageNet's.")] = None,
-    std: Annotated[str | None, _own("R,G,B", "Likewise.")] = None,
-    channels: Annotated[str | None, _own("rgb|bgr", "The order that it takes.")] = None,
-    crop: Annotated[float | None, _own("SHARE", "Of the resized side, as timm's crop_pct.")] = None,
+    mean: Annotated[str | None, _input("R,G,B", "For levels of 0 to 1. Default: its own, or ImageNet's.")] = None,
+    std: Annotated[str | None, _input("R,G,B", "The deviation that goes with --mean.")] = None,
+    channels: Annotated[str | None, _input("rgb|bgr", "The order that it takes.")] = None,
+    crop: Annotated[float | None, _input("SHARE", "How much of the resized side is kept, as timm's crop_pct.")] = None,
     upright: Annotated[bool, _own(None, "Its subjects have a way up: turn views little.", "--upright")] = False,
     features: Annotated[str | None, _own("LAYER", "For the lesion distance. Default: found.")] = None,
     stage: Annotated[list[str] | None, _own("LAYER", "For the image distance. Default: found.")] = None,
@@ -130,8 +141,7 @@ def export(
         max_error=max_error,
         sensitivity=sensitivity,
         T=T,
-        # A CPU host runs the symmetric INT8 graph, which is the one that TensorRT takes, slower than FP32.
-        precision=precision or (Precision.FP32 if standalone and source.kind is not Kind.BUNDLE else None),
+        precision=precision,
         engine=engine,
         backend=backend,
     )

@@ -11,6 +11,11 @@ from edge_uq.sampling.methods import Method
 if TYPE_CHECKING:
     from edge_uq.data.label_files import Columns
 
+METHODS = (
+    "dropout (Monte Carlo dropout), tta (test-time augmentation), both, single (one pass), "
+    "or bsm (one pass of a network trained with bootstrapping and mixup)."
+)
+
 Data = Annotated[
     Path,
     typer.Argument(metavar="DATA", help="A folder per class, or a label file beside its images.", show_default=False),
@@ -20,12 +25,23 @@ Model = Annotated[
     typer.Option(metavar="BUNDLE", help="Default: your one bundle under ./models, or else the shipped one."),
 ]
 Samples = Annotated[
-    int | None, typer.Option("--T", "-T", metavar="N", help="Samples for each image. Default: adaptive.")
+    int | None,
+    typer.Option(
+        "--T", "-T", metavar="N", help="Samples for each image. Default: as many as it takes to settle the answer."
+    ),
 ]
 LargestT = Annotated[int, typer.Option("--T", "-T", metavar="N", help="Calibrate every T up to this one.")]
-RunMethod = Annotated[Method | None, typer.Option(case_sensitive=False, help="Default: the bundle's own.")]
+RunMethod = Annotated[
+    Method | None, typer.Option(case_sensitive=False, metavar="NAME", help=f"{METHODS} Default: the bundle's own.")
+]
 Seed = Annotated[int, typer.Option(metavar="N", help="Chooses the views and masks.")]
-Backend = Annotated[BackendName, typer.Option(case_sensitive=False, help="A named back end never falls back.")]
+Backend = Annotated[
+    BackendName,
+    typer.Option(
+        case_sensitive=False, metavar="NAME", help="cpu, cuda or tensorrt. auto takes the fastest that works."
+    ),
+]
+Threads = Annotated[int | None, typer.Option(metavar="N", help="The most cores to use. Default: all, up to 8.")]
 Critical = Annotated[
     list[str] | None,
     typer.Option(metavar="CLASS", help="A class that must not be missed, or none. Needed unless every name is known."),
@@ -41,9 +57,15 @@ Sensitivity = Annotated[
 ]
 
 _LABELS = "A label file with other column names"
-ImageColumn = Annotated[str | None, typer.Option(metavar="NAME", help="Of the file names.", rich_help_panel=_LABELS)]
-LabelColumn = Annotated[str | None, typer.Option(metavar="NAME", help="Of the classes.", rich_help_panel=_LABELS)]
-LesionColumn = Annotated[str | None, typer.Option(metavar="NAME", help="Of the lesion ids.", rich_help_panel=_LABELS)]
+ImageColumn = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The column of the file names.", rich_help_panel=_LABELS)
+]
+LabelColumn = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The column of the classes.", rich_help_panel=_LABELS)
+]
+LesionColumn = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The column of the lesion ids.", rich_help_panel=_LABELS)
+]
 
 
 def columns(image: str | None, label: str | None, lesion: str | None) -> "Columns":

@@ -26,8 +26,6 @@ class Check:
     """It is then moved out by this share of itself."""
     floor: float = -math.inf
     """It is never stricter than this."""
-    of_source: bool = False
-    """Whether it measures the source, which the input image alone does not show."""
 
 
 # Calibrations store their thresholds under these names, and caches in this order. Add new checks at the end.
@@ -39,11 +37,11 @@ CHECKS = {
     "blurred": Check(Reason.BLURRED),
     "small-lesion": Check(Reason.SMALL_LESION, retake=False, false_alarms=0.02),
     # Enlarged pictures pass only where the calibration's own were regularly enlarged.
-    "low-resolution": Check(Reason.LOW_RESOLUTION, false_alarms=0.05, margin=0, floor=1, of_source=True),
+    "low-resolution": Check(Reason.LOW_RESOLUTION, false_alarms=0.05, margin=0, floor=1),
     # The floor is a JPEG of quality 75 at the input's own size.
-    "heavily-compressed": Check(Reason.COMPRESSED, false_alarms=0.02, margin=1.5, floor=30, of_source=True),
-    "too-elongated": Check(Reason.UNFAMILIAR_SHAPE, retake=False, false_alarms=0, margin=0.05, of_source=True),
-    "too-square": Check(Reason.UNFAMILIAR_SHAPE, retake=False, false_alarms=0, margin=0.05, of_source=True),
+    "heavily-compressed": Check(Reason.COMPRESSED, false_alarms=0.02, margin=1.5, floor=30),
+    "too-elongated": Check(Reason.UNFAMILIAR_SHAPE, retake=False, false_alarms=0, margin=0.05),
+    "too-square": Check(Reason.UNFAMILIAR_SHAPE, retake=False, false_alarms=0, margin=0.05),
     # "blurred" must let the smoothest skin pass. This one compares a picture's fine detail with its own coarse detail.
     "soft": Check(Reason.BLURRED, false_alarms=0.01, margin=0.02),
 }

@@ -16,7 +16,7 @@ MARGIN = 3
 MIN_FIELD_SHARE = 0.2
 """With less of the input image left, it is a dark or burnt-out picture and has no field of view."""
 # Hot pixels and JPEG ringing in a row of the surround.
-_STRAY_SHARE = 0.005
+STRAY_SHARE = 0.005
 
 
 def field_box(frame: Image.Image) -> Box:
@@ -28,7 +28,7 @@ def field_box(frame: Image.Image) -> Box:
         return whole
     content = ~_within(np.asarray(frame), ranges)
     columns, rows = (
-        np.flatnonzero(content.sum(axis, np.int32) > _STRAY_SHARE * content.shape[axis]) for axis in (0, 1)
+        np.flatnonzero(content.sum(axis, np.int32) > STRAY_SHARE * content.shape[axis]) for axis in (0, 1)
     )
     if not (len(columns) and len(rows)):
         return whole

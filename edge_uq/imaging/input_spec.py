@@ -16,7 +16,7 @@ Size = tuple[int, int]
 Box = tuple[int, int, int, int]
 """(left, top, right, bottom) in pixels. The right and bottom edges are not included."""
 
-_MAX_RESIZED_SIDE = 8192
+MAX_RESIZED_SIDE = 8192
 
 
 class Fit(StrEnum):
@@ -52,13 +52,6 @@ class Placement(NamedTuple):
     """What that part is resized to. It is centred on the fill where it is smaller than the input."""
 
 
-class Framing(NamedTuple):
-    place: Callable[[Size, Size], Placement]
-    """From the frame's size and the input's."""
-    instruction: str
-    """For a host that prepares the input itself."""
-
-
 def _crop(frame: Size, target: Size) -> Placement:
     scale = min(frame[0] / target[0], frame[1] / target[1])
     width, height = (max(1, round(side * scale)) for side in target)
@@ -75,11 +68,8 @@ def _pad(frame: Size, target: Size) -> Placement:
     return Placement((0, 0, *frame), (max(1, round(frame[0] * scale)), max(1, round(frame[1] * scale))))
 
 
-FRAMINGS = {
-    Fit.CROP: Framing(_crop, "cut out the largest central part of the input's shape, and resize that to"),
-    Fit.SQUASH: Framing(_squash, "resize all of it, whatever its shape, to"),
-    Fit.PAD: Framing(_pad, "resize all of it, keeping its shape, and centre it on black in"),
-}
+FRAMINGS: dict[Fit, Callable[[Size, Size], Placement]] = {Fit.CROP: _crop, Fit.SQUASH: _squash, Fit.PAD: _pad}
+"""Each places a frame, from the frame's size and the input's."""
 
 
 class ResizeThenCrop(FrozenModel):
@@ -116,13 +106,6 @@ class ResizeThenCrop(FrozenModel):
         x0, x1 = (edge * frame[0] / resized[0] for edge in (left, right))
         y0, y1 = (edge * frame[1] / resized[1] for edge in (top, bottom))
         return Placement((x0, y0, x1, y1), (right - left, bottom - top))
-
-    def instruction(self, fit: Fit) -> str:
-        how = {Fit.CROP: "keeping its shape, to cover", Fit.SQUASH: "whatever its shape, to"}
-        return (
-            f"resize all of it, {how.get(fit, 'keeping its shape, to fit within')} {self.height} rows of {self.width} "
-            "pixels, and cut out or pad its centre to"
-        )
 
 
 class Normalisation(FrozenModel):
@@ -178,7 +161,7 @@ class InputSpec(FrozenModel):
         """Return which part of a frame of this size is shown, and how large."""
         if self.two_steps:
             return self.two_steps.place(frame, (self.width, self.height), self.fit)
-        return FRAMINGS[self.fit].place(frame, (self.width, self.height))
+        return FRAMINGS[self.fit](frame, (self.width, self.height))
 
     def resize(self, frame: Image.Image) -> Image.Image:
         """Return the part of the frame that is shown, at its size in the input, and not yet padded."""
@@ -186,24 +169,13 @@ class InputSpec(FrozenModel):
         if self.two_steps:
             resized, cut = self.two_steps.steps(frame.size, (self.width, self.height), self.fit)
             # Resized whole, a sliver would fill the memory. It takes the one step below, which rounds otherwise.
-            if max(resized) <= _MAX_RESIZED_SIDE:
+            if max(resized) <= MAX_RESIZED_SIDE:
                 if self.two_steps.as_tensor and self.interpolation in tensor_resize.FILTERS and frame.mode != "CMYK":
                     pixels = tensor_resize.resize_as_tensor(np.asarray(frame), resized, self.interpolation)
                     return Image.fromarray(pixels).crop(cut)
                 return frame.resize(resized, resampling).crop(cut)
         source, size = self.place(frame.size)
         return frame.resize(size, resampling, box=source)
-
-    def instructions(self) -> str:
-        """Return the steps from a picture to the input image, as a sentence."""
-        field = "cut off any black or white rows and columns around the field of view, " * (self.surround == "crop")
-        antialiasing = "" if self.interpolation is Interpolation.NEAREST else "antialiasing "
-        steps = self.two_steps.instruction(self.fit) if self.two_steps else FRAMINGS[self.fit].instruction
-        fill = f" Pad with the colour {self.fill}." * any(self.fill)
-        return (
-            f"Turn the picture upright, {field}{steps} {self.height} rows of {self.width} "
-            f"pixels, with Pillow's {antialiasing}{self.interpolation} filter or its equal.{fill}"
-        )
 
     def __str__(self) -> str:
         field = " of the field of view" * (self.surround is Surround.CROP)

@@ -68,11 +68,11 @@ def load_input_image(
     if not isinstance(source, str | os.PathLike | bytes | Image.Image | np.ndarray):
         raise UsageError(f"an image is a path, bytes, a PIL image or an array, not a {type(source).__name__}")
     path, region = source_path(source), None if roi is None else _region(roi)
-    content: bytes | Pixels
+    content: bytes | memoryview
     try:
         if isinstance(source, np.ndarray):
-            content = _in_rgb_order(source, channels)
-            framed = _framed(_Decoded(Image.fromarray(content)), spec, region, path)
+            pixels = _in_rgb_order(source, channels)
+            framed, content = _framed(_Decoded(Image.fromarray(pixels)), spec, region, path), pixels.data
         elif isinstance(source, Image.Image):
             upright = ImageOps.exif_transpose(source)
             framed = _framed(_Decoded(upright, 1, _quantisation(source)), spec, region, path)

@@ -80,7 +80,7 @@ def compare(results: Sequence[StoredResult], bundle: Bundle) -> DriftReport:
     groups: dict[tuple[str, Method], list[StoredResult]] = defaultdict(list)
     for result in results:
         groups[result.backend, result.method].append(result)
-    comparisons = []
+    comparisons: list[Comparison] = []
     for (backend, method), own in groups.items():
         calibration, _ = bundle.calibration(backend)
         if not (calibration and calibration.distance_levels):

@@ -19,7 +19,7 @@ def field_box(op: Builder, channels: list[str], size: str) -> tuple[str, str]:
     starts, stops = [], []
     for axis in (0, 1):
         counts = op("Reshape", op("ReduceSum", content, [2 + axis]), [-1])
-        stray = op("Mul", op("Gather", sides, 1 - axis), field_of_view._STRAY_SHARE)
+        stray = op("Mul", op("Gather", sides, 1 - axis), field_of_view.STRAY_SHARE)
         filled, place = op("Greater", counts, stray), places(op, op("Gather", size, axis))
         starts.append(op("ReduceMin", op("Where", filled, place, op("Gather", sides, axis))))
         stops.append(op("Add", op("ReduceMax", op("Where", filled, place, -1.0)), 1.0))

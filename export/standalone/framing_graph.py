@@ -172,7 +172,7 @@ def _weights(op: Builder, spec: InputSpec, placement: _Placement, number: str, p
 
 def _falls_short(op: Builder, spec: InputSpec, placement: _Placement, number: str, whole: str, rest: str) -> str:
     """Return 1 where a centre lies on a pixel's edge, and Pillow, which adds up its steps in doubles, stops short."""
-    count = input_spec._MAX_RESIZED_SIDE if spec.two_steps else max(spec.height, spec.width)
+    count = input_spec.MAX_RESIZED_SIDE if spec.two_steps else max(spec.height, spec.width)
     start, length, resized = (op("Cast", part, to=_DOUBLE) for part in placement[:3])
     steps = op("Mul", op("Div", length, resized), op("Cast", np.r_[0.5, np.ones(count - 1)], to=_DOUBLE))
     walked = op("CumSum", op("Add", steps, op("Mul", start, _double(op, 1, *[0] * (count - 1)))), 0)

@@ -111,7 +111,7 @@ def test_an_ensemble_is_its_members_in_turn(run, data, tiny_recipe, predictor, t
     square = blob("nv", 1001, 32)
     one_file = open_session(write_standalone(tmp_path / "together", tmp_path / "together.onnx", T=3), CPU)
     expected = list(together.predict(square, T=3).probabilities.values())
-    np.testing.assert_allclose(one_file.run(["probabilities"], {"square": square})[0], expected, atol=1e-4)
+    np.testing.assert_allclose(one_file.run(["probabilities"], {"image": square})[0], expected, atol=1e-4)
     turns, *members = (
         p.sampler.draw(square, [Method.BOTH], 6).samples[Method.BOTH] for p in (together, predictor, alone)
     )

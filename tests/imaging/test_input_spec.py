@@ -59,4 +59,3 @@ def test_two_steps_are_torchvisions_resize_and_centre_crop():
 def test_any_frame_gives_the_inputs_shape(fit, shape, two_steps):
     spec = InputSpec(height=20, width=36, fit=fit, two_steps=two_steps)
     assert load_input_image(np.full((*shape, 3), 99, np.uint8), spec).pixels.shape == (20, 36, 3)
-    assert "20 rows of 36" in spec.instructions()

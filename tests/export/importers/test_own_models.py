@@ -301,7 +301,7 @@ def test_an_oblong_squashed_input_reaches_every_graph(as_onnx, clinic, cli, tmp_
     assert bundle.manifest.networks[0].provenance["stages"] != "the picture itself"
     one_file = open_session(write_standalone(bundle.folder, tmp_path / "one.onnx", T=4), CPU)
     expected = list(Predictor(bundle.folder).predict(frame, T=4).probabilities.values())
-    assert one_file.run(["probabilities"], {"square": given})[0] == pytest.approx(expected, abs=1e-4)
+    assert one_file.run(["probabilities"], {"image": frame})[0] == pytest.approx(expected, abs=1e-4)
 
 
 class Squeezes(Handwritten):
