@@ -30,15 +30,23 @@ def benchmark(
     model: Annotated[
         list[Path] | None, typer.Option(metavar="BUNDLE", help="Repeat it to compare precisions. Default: as infer.")
     ] = None,
-    method: Annotated[list[Method] | None, typer.Option(case_sensitive=False, help="Default: all it serves.")] = None,
+    method: Annotated[
+        list[Method] | None,
+        typer.Option(
+            case_sensitive=False, metavar="NAME", help="A method to time; repeat it for several. Default: all."
+        ),
+    ] = None,
     samples: Annotated[
         list[int] | None, typer.Option("--T", "-T", metavar="N", help="Default: adaptive, 16 and 100.")
     ] = None,
     backend: Annotated[
-        list[BackendName] | None, typer.Option(case_sensitive=False, help="Default: all that work here.")
+        list[BackendName] | None,
+        typer.Option(case_sensitive=False, metavar="NAME", help="cpu, cuda or tensorrt. Default: all that work here."),
     ] = None,
-    seconds: Annotated[float, typer.Option(min=0, max=3600, help="For each latency, and each throughput.")] = 1,
-    layout: Annotated[Format, typer.Option("--format", case_sensitive=False, help="Of the output.")] = Format.TABLE,
+    seconds: Annotated[float, typer.Option(metavar="S", min=0, max=3600, help="How long each measurement takes.")] = 1,
+    layout: Annotated[
+        Format, typer.Option("--format", case_sensitive=False, help="The format of the output.")
+    ] = Format.TABLE,
 ) -> None:
     """Measure latency, throughput and peak memory on this machine.
 

@@ -45,17 +45,22 @@ def infer(
     method: options.RunMethod = None,
     seed: options.Seed = 0,
     backend: options.Backend = BackendName.AUTO,
-    threads: Annotated[int | None, typer.Option(metavar="N", help="Default: the cores, up to 8.")] = None,
+    threads: options.Threads = None,
     layout: Annotated[
         Format | None, typer.Option("--format", case_sensitive=False, help="Default: table, or by --out's extension.")
     ] = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the rows here, as they finish.")] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Go on with the images that --out has no row for.")] = False,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Keep the rows of --out that still hold, and go on.")
+    ] = False,
     explain: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write a picture here for each image, which explains its answer.")
     ] = None,
     isic_year: Annotated[
-        int | None, typer.Option(min=2018, max=2019, help="For --format isic. Default: by the model's classes.")
+        int | None,
+        typer.Option(
+            metavar="YEAR", min=2018, max=2019, help="The challenge for --format isic. Default: by the model's classes."
+        ),
     ] = None,
 ) -> None:
     """Classify images, and say for each whether the answer can be accepted.

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from edge_uq.cli.help import PlainHelp
 from edge_uq.cli.output import console
 from edge_uq.errors import EdgeUQError, MissingExtraError, UsageError
 
@@ -16,7 +17,7 @@ _EXTRAS |= dict.fromkeys(
 )
 _EXTRAS |= dict.fromkeys(("fastapi", "starlette", "uvicorn", "anyio"), "serve")
 
-_COMMANDS = ("train", "export", "calibrate", "infer", "serve", "monitor", "evaluate", "inspect", "benchmark")
+COMMANDS = ("train", "export", "calibrate", "infer", "serve", "monitor", "evaluate", "inspect", "benchmark")
 
 
 def _show_version(wanted: bool) -> None:
@@ -36,8 +37,8 @@ def _program(
 def program(arguments: list[str]) -> typer.Typer:
     """With just the command that is asked for, if one is: building them all would slow each start."""
     app = typer.Typer(callback=_program, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-    for name in [name for name in _COMMANDS if arguments[:1] == [name]] or _COMMANDS:
-        app.command()(getattr(importlib.import_module(f"edge_uq.cli.{name}"), name))
+    for name in [name for name in COMMANDS if arguments[:1] == [name]] or COMMANDS:
+        app.command(cls=PlainHelp)(getattr(importlib.import_module(f"edge_uq.cli.{name}"), name))
     return app
 
 

@@ -25,10 +25,14 @@ def serve(
         list[str] | None, typer.Option(metavar="NAME", help="A host name that clients may use. It needs a token too.")
     ] = None,
     backend: options.Backend = BackendName.AUTO,
-    threads: Annotated[int | None, typer.Option(metavar="N", help="Default: the cores, up to 8.")] = None,
+    threads: options.Threads = None,
     queue: Annotated[int, typer.Option(metavar="N", min=0, help="The images that may wait.")] = Limits.queue,
-    max_megabytes: Annotated[int, typer.Option(metavar="N", min=1, help="Of one upload.")] = Limits.megabytes,
-    max_megapixels: Annotated[int, typer.Option(metavar="N", min=1, help="Of one image.")] = Limits.megapixels,
+    max_megabytes: Annotated[
+        int, typer.Option(metavar="N", min=1, help="The size limit of one upload.")
+    ] = Limits.megabytes,
+    max_megapixels: Annotated[
+        int, typer.Option(metavar="N", min=1, help="The size limit of one image.")
+    ] = Limits.megapixels,
 ) -> None:
     """Answer over HTTP, for a host in any language, with a page on which to drop pictures.
 

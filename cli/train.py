@@ -1,13 +1,21 @@
 """`edge-uq train`"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from edge_uq.bundle import locations
 from edge_uq.cli import options
 from edge_uq.cli.output import console
+
+
+def _change(metavar: str | None, description: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=description, rich_help_panel="Changes to the recipe")
+
+
+def _experiment(metavar: str, description: str) -> Any:
+    return typer.Option(metavar=metavar, help=description, rich_help_panel="Experiments")
 
 
 def train(
@@ -24,19 +32,21 @@ def train(
         str, typer.Option(metavar="NAME", help="whole-frame, teacher, finetune, combalia or ge.")
     ] = "whole-frame",
     teacher: Annotated[Path | None, typer.Option(metavar="RUN", help="Distil this run into the new network.")] = None,
-    arch: Annotated[str | None, typer.Option(metavar="TIMM_NAME", help="Any timm classifier.")] = None,
-    size: Annotated[int | None, typer.Option(metavar="PX", help="The side of the network's input.")] = None,
-    epochs: Annotated[int | None, typer.Option(metavar="N", help="The most epochs to run.")] = None,
-    learning_rate: Annotated[float | None, typer.Option(metavar="RATE", help="At the peak of the schedule.")] = None,
+    arch: Annotated[str | None, _change("TIMM_NAME", "Any timm classifier.")] = None,
+    size: Annotated[int | None, _change("PX", "The side of the network's input.")] = None,
+    epochs: Annotated[int | None, _change("N", "The most epochs to run.")] = None,
+    learning_rate: Annotated[float | None, _change("RATE", "The rate at the peak of the schedule.")] = None,
     exclude_class: Annotated[list[str] | None, typer.Option(metavar="CLASS", help="Leave this class out.")] = None,
-    loss: Annotated[str | None, typer.Option(metavar="NAME", help="ce, mixup, bootstrap or bsm.")] = None,
-    dropout: Annotated[float | None, typer.Option(metavar="RATE", help="Before the last layer.")] = None,
-    pretrained: Annotated[bool | None, typer.Option(help="Start from timm's weights, from huggingface.co.")] = None,
-    bfloat16: Annotated[bool, typer.Option("--bfloat16", help="Mixed precision, where the hardware has it.")] = False,
-    seed: Annotated[int, typer.Option(metavar="N", help="For weights, batches and views; not the split.")] = 0,
-    split_seed: Annotated[int, typer.Option(metavar="N", help="For the split, and for --label-noise.")] = 0,
-    label_noise: Annotated[float, typer.Option(metavar="SHARE", help="Flip this share of the training labels.")] = 0,
-    train_fraction: Annotated[float, typer.Option(metavar="SHARE", help="Use this share of the training images.")] = 1,
+    loss: Annotated[
+        str | None, _change("NAME", "ce (cross-entropy), mixup, bootstrap, or bsm (both of those).")
+    ] = None,
+    dropout: Annotated[float | None, _change("RATE", "The dropout before the last layer.")] = None,
+    pretrained: Annotated[bool | None, _change(None, "Start from timm's weights, from huggingface.co.")] = None,
+    bfloat16: Annotated[bool, _change(None, "Use mixed precision, where the hardware has it.", "--bfloat16")] = False,
+    seed: Annotated[int, _experiment("N", "Chooses the weights, batches and views, but not the split.")] = 0,
+    split_seed: Annotated[int, _experiment("N", "Chooses the split, and the labels of --label-noise.")] = 0,
+    label_noise: Annotated[float, _experiment("SHARE", "Flip this share of the training labels.")] = 0,
+    train_fraction: Annotated[float, _experiment("SHARE", "Use this share of the training images.")] = 1,
     image_column: options.ImageColumn = None,
     label_column: options.LabelColumn = None,
     lesion_column: options.LesionColumn = None,

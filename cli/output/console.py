@@ -8,6 +8,8 @@ from edge_uq.progress import Item
 
 log = logging.getLogger("edge_uq.cli")
 
+_LONG_STAGE = 40
+
 
 def printable(text: str) -> str:
     """Return the text with control characters spelt out, so that a file name cannot steer the terminal."""
@@ -27,18 +29,16 @@ def show_messages() -> None:
 
 
 def track(items: Sequence[Item], description: str) -> Iterable[Item]:
-    """Yield the items, with a progress bar on a terminal or, in a log, a line at each quarter."""
+    """Yield the items, with a progress bar on a terminal or, in a log, one line as a long stage begins."""
     if sys.stderr.isatty():
         from rich import console, markup, progress
 
         title = markup.escape(printable(description))
         yield from progress.track(items, title, console=console.Console(stderr=True), transient=True)
         return
-    marks = {len(items) * quarter // 4 for quarter in range(1, 5)} if len(items) >= 40 else set()
-    for done, item in enumerate(items, 1):
-        yield item
-        if done in marks:
-            log.info("%s: %d/%d", description, done, len(items))
+    if len(items) >= _LONG_STAGE:
+        log.info("%s (%d steps)", description, len(items))
+    yield from items
 
 
 def columns(rows: Sequence[Sequence[object]], indent: str = "") -> str:
