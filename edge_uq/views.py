@@ -17,6 +17,7 @@ DIMENSIONS = 13
 _RGB_TO_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
 _YIQ_TO_RGB = np.linalg.inv(_RGB_TO_YIQ)
 _MID_GREY = 127.5
+_SAME_PLACE = np.eye(2, 3)
 _SAME_COLOURS = np.eye(3, 4, dtype=np.float32)
 # blendLinear adds 1e-5 to the sum of its weights. Beside weights that sum to this, float32 drops it.
 _WHOLE = 1024
@@ -132,7 +133,9 @@ def render(image: NDArray[Any], views: Views) -> Floats:
     for out, affine, colour, within in zip(drawn, in_pixels, views.colour, inside, strict=True):
         # Mirroring doubles the time, even for a view that never reaches the edge.
         border = cv2.BORDER_CONSTANT if within else cv2.BORDER_REFLECT
-        if source.shape[2] == 3:
+        if cv2.norm(affine, _SAME_PLACE) < 1e-9:
+            out[:] = source[..., :3]
+        elif source.shape[2] == 3:
             _warp(source, affine, border, out)
         else:
             cv2.cvtColor(_warp(source, affine, border, None), cv2.COLOR_RGBA2RGB, out)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from edge_uq import Method
+from edge_uq import Method, Predictor
 from edge_uq.backends.cuda import BoundSession
 from edge_uq.backends.gpu_batch import GpuBatchBackend
 from edge_uq.backends.onnx_runtime import CPU, open_session
@@ -54,15 +54,21 @@ def test_blank_and_glaring_frames_are_finite_and_not_accepted(reference, level):
     assert result.verdict != "accept"
 
 
-def test_the_gpu_graph_agrees_with_the_opencv_path(reference):
+# The two warps differ in their last bits, which can move an INT8 level.
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 0.005), ("int8", 0.1)])
+def test_the_gpu_graph_agrees_with_the_opencv_path(cli, reference, tmp_path, precision, tolerance):
+    if precision == "fp32":
+        assert (
+            cli("export", locations.shipped("run"), "--precision", precision, "--T", 1, "--out", tmp_path).status == 0
+        )
+        reference = Predictor(tmp_path, "cpu", warm_up=False)
     bundle = reference.bundle
     square = load_input_image(next(find_images(EXAMPLES)), bundle.manifest.input).pixels
     graph = GpuBatchBackend(BoundSession(open_session(bundle.folder / "sampler-0.onnx", CPU), "cpu"), Capacity(1, 8, 9))
     found, expected = (s.draw(square, [Method.BOTH], 8) for s in (Sampler(bundle, "graph", [graph]), reference.sampler))
     # Logarithms, because the probabilities are saturated.
     found, expected = np.log(found.samples[Method.BOTH]), np.log(expected.samples[Method.BOTH])
-    # The two warps differ in their last bits, which can move an INT8 level.
-    np.testing.assert_allclose(found, expected, atol=0.1)
+    np.testing.assert_allclose(found, expected, atol=tolerance)
     assert np.ptp(expected, axis=0).max() > 0.5
 
 

@@ -27,9 +27,7 @@ def field_box(frame: Image.Image) -> Box:
     if not (ranges := _surround_ranges([bytes(cast(tuple[int, ...], corner)) for corner in corners])):
         return whole
     content = ~_within(np.asarray(frame), ranges)
-    columns, rows = (
-        np.flatnonzero(content.sum(axis, np.int32) > STRAY_SHARE * content.shape[axis]) for axis in (0, 1)
-    )
+    columns, rows = (np.flatnonzero(content.sum(axis, np.int32) > STRAY_SHARE * content.shape[axis]) for axis in (0, 1))
     if not (len(columns) and len(rows)):
         return whole
     return int(columns[0]), int(rows[0]), int(columns[-1]) + 1, int(rows[-1]) + 1

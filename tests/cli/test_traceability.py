@@ -35,11 +35,12 @@ def images(tmp_path):
 def test_resume_renews_the_rows_of_replaced_and_mended_images(cli, bundle, images, tmp_path, name):
     (images / "mel" / "broken.png").write_text("not a picture")
     command = ["infer", images, "--model", bundle.folder, *FORMATS[name], "--out"]
-    assert cli(*command, out := tmp_path / name).status == 1
+    out, fresh = tmp_path / name, tmp_path / f"fresh-{name}"
+    assert cli(*command, out).status == 1
     before = out.read_text()
     Image.fromarray(blob("mel", 1)).save(images / "nv" / "nv_7000.png")
     Image.fromarray(blob("mel", 2)).save(images / "mel" / "broken.png")
-    assert cli(*command, out, "--resume").status == cli(*command, fresh := tmp_path / f"fresh-{name}").status == 0
+    assert cli(*command, out, "--resume").status == cli(*command, fresh).status == 0
     assert sorted(out.read_text().splitlines()) == sorted(fresh.read_text().splitlines())
     assert len(set(before.splitlines()) - set(out.read_text().splitlines())) == (1 if name == "isic" else 2)
 
@@ -96,8 +97,9 @@ def test_explain_writes_a_picture_for_each_image_and_changes_no_row(cli, bundle,
     (images / "broken.png").write_text("not a picture")
     command, pictures = ["infer", images, "--model", bundle.folder, "--format", "jsonl"], tmp_path / "why"
     assert cli(*command, "--explain", pictures).out == cli(*command).out
-    assert cli(*command, "--out", out := tmp_path / "out").status == 1
-    assert cli(*command, "--out", out, "--resume", "--explain", later := tmp_path / "later").status == 1
+    out, later = tmp_path / "out", tmp_path / "later"
+    assert cli(*command, "--out", out).status == 1
+    assert cli(*command, "--out", out, "--resume", "--explain", later).status == 1
     expected = {f"{path.relative_to(images)}.explained.png" for path in images.glob("*/*")}
     for folder in (pictures, later):
         assert {str(path.relative_to(folder)) for path in folder.rglob("*.png")} == expected
