@@ -1,6 +1,6 @@
 """What a prediction says."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from edge_uq.sampling.methods import Method
@@ -71,8 +71,8 @@ class Result:
     """It chose the views and the dropout masks."""
     bundle_sha256: str | None = None
     """Of the bundle's weights, calibration and policy."""
-    image_sha256: str | None = None
-    """Of the image file's bytes or, for an array or a PIL image, of its RGB pixels."""
+    image_sha256: str | None = field(default=None, compare=False)
+    """Of the image file's bytes or, for an array or a PIL image, of its RGB pixels. `==` leaves it out."""
 
     def as_json_dict(self) -> dict[str, Any]:
         """Return the fields as `infer --format jsonl` and the service give them."""

@@ -10,7 +10,7 @@ import pytest
 from edge_uq.backends import cores
 
 FORKING_HOST = """
-import os, signal, sys
+import os, signal, sys, threading
 import numpy as np
 from PIL import Image
 from edge_uq import Predictor, UsageError
@@ -21,6 +21,8 @@ predictor = Predictor(bundle, threads=2)
 expected = predictor.predict(large, T=2, channels="bgr")
 begun = predictor.predict_many([image] * 200, T=2)
 next(begun)
+both_idle = threading.Barrier(2)
+list(predictor.sampler.pool.map(lambda _: both_idle.wait(), range(2)))
 if not (child := os.fork()):
     signal.alarm(40)
     for call in (predictor.predict, predictor.explain, lambda _: list(begun), lambda _: predictor.samples_within(5)):

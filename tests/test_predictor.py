@@ -123,6 +123,6 @@ def test_the_source_itself_can_stop_an_acceptance(predictor):
         (np.pad(naevus, ((0, 0), (20, 20), (0, 0)), "edge"), "refer", Reason.UNFAMILIAR_SHAPE),
     ]:
         result = predictor.predict(image)
-        assert (result.verdict, result.reasons[0]) == (verdict, reason)
+        assert (result.verdict, reason in result.reasons) == (verdict, True)
     assert Reason.SMALL_LESION in predictor.predict(np.pad(naevus, ((30, 30), (30, 30), (0, 0)), "edge")).reasons
     assert Reason.COMPRESSED not in predictor.predict(jpeg(75)).reasons

@@ -31,6 +31,10 @@ MAX_FILE_BYTES = 512_000_000
 PILLOW_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP")
 # The filters of `warnings` belong to the whole process.
 _WARNINGS_TURN = threading.Lock()
+if hasattr(os, "register_at_fork"):  # Copied while another thread held it, it would stay locked in the child.
+    os.register_at_fork(
+        before=_WARNINGS_TURN.acquire, after_in_parent=_WARNINGS_TURN.release, after_in_child=_WARNINGS_TURN.release
+    )
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,9 @@ FIELDS = {
         "backend",
         "calibration",
         "risk",
+        "seed",
+        "bundle_sha256",
+        "image_sha256",
     ),
 }
 

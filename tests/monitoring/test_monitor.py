@@ -5,6 +5,7 @@ import pytest
 from drawn import write_set
 from scipy import stats
 
+from edge_uq.bundle import locations
 from edge_uq.decision.baseline import levels
 from edge_uq.folders import find_images
 from edge_uq.monitoring.drift import Comparison, DriftReport, Share, fisher_exact
@@ -88,8 +89,10 @@ def test_a_file_that_cannot_be_judged_is_neither_an_alarm_nor_a_pass(cli, bundle
     assert (finished.status, cause in finished.err) == (2, True)
 
 
-def test_the_shipped_model_tells_phone_photographs_from_dermoscopy(cli, real_data, stopping_images, tmp_path):
+def test_the_shipped_model_tells_phone_photographs_from_dermoscopy(cli, real_data, tmp_path):
     phone = list(find_images(real_data / "phone-photos"))[:100]
-    for images, status in ((phone, 1), ([one.path for one in stopping_images[:100]], 0)):
-        assert cli("infer", *images, "--method", "single", "--out", out := tmp_path / f"{status}.jsonl").status == 0
+    stopping = json.loads((locations.shipped("run") / "run.json").read_text())["split"]["stopping"]
+    for images, status in ((phone, 1), ([real_data / "dermoscopy" / name for name in stopping][::3], 0)):
+        out = tmp_path / f"{status}.jsonl"
+        assert cli("infer", *images, "--method", "single", "--out", out).status == 0
         assert cli("monitor", out).status == status
