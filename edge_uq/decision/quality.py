@@ -43,7 +43,7 @@ CHECKS = {
     "too-elongated": Check(Reason.UNFAMILIAR_SHAPE, retake=False, false_alarms=0, margin=0.05),
     "too-square": Check(Reason.UNFAMILIAR_SHAPE, retake=False, false_alarms=0, margin=0.05),
     # "blurred" must let the smoothest skin pass. This one compares a picture's fine detail with its own coarse detail.
-    "soft": Check(Reason.BLURRED, false_alarms=0.01, margin=0.02),
+    "soft": Check(Reason.BLURRED),
 }
 RETAKE_REASONS = frozenset(check.reason for check in CHECKS.values() if check.retake)
 CLIPPED, WHITE = 250, 245
