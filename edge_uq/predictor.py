@@ -25,6 +25,7 @@ from edge_uq.errors import BackendError, EdgeUQError, ImageError, UsageError, ch
 from edge_uq.imaging.loading import Channels, ImageSource, InputImage, load_input_image
 from edge_uq.result import Result
 from edge_uq.runtime import budget
+from edge_uq.runtime.forking import never_free_in_a_child
 from edge_uq.runtime.registry import candidates, open_first
 from edge_uq.runtime.sampler import ImageOutputs
 from edge_uq.runtime.self_test import synthetic_image
@@ -80,6 +81,7 @@ class Predictor:
         self._pool.submit(lambda: self.bundle.calibrations)
         self._pool.submit(_load_ahead)
         self.sampler = open_first(self.bundle, backends, self._pool)
+        never_free_in_a_child(self.sampler)
         self.backend = self.sampler.backend
         calibration = self.bundle.calibration(self.backend, self.sampler.build)
         self.decision_rule = DecisionRule(self.name, self.backend, self.classes, *calibration)
