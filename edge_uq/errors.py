@@ -16,6 +16,10 @@ class ImageError(EdgeUQError):
     """An image cannot be read."""
 
 
+class TooManyPixelsError(ImageError):
+    """An image is refused by its header, before any pixel is unpacked."""
+
+
 class DataError(EdgeUQError):
     """A labelled set cannot be read, or is too small for the job."""
 
@@ -58,8 +62,8 @@ def check_same_process(pid: int, what: str) -> None:
         raise UsageError(f"{what} was opened before this process was forked; open one in each process, after the fork")
 
 
-def too_many_pixels(maximum: int) -> ImageError:
-    return ImageError(f"larger than {maximum // 10**6} megapixels; shrink it")
+def too_many_pixels(maximum: int) -> TooManyPixelsError:
+    return TooManyPixelsError(f"larger than {maximum // 10**6} megapixels; shrink it")
 
 
 def first_line(error: BaseException) -> str:

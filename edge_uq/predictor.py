@@ -193,7 +193,7 @@ class Predictor:
 
     def explain(
         self,
-        image: ImageSource,
+        image: ImageSource | InputImage,
         T: int | None = None,
         method: Method | str | None = None,
         seed: int = 0,

@@ -1,6 +1,7 @@
 """Single-frame DICOM images, through pydicom."""
 
 import io
+import zlib
 from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
@@ -15,6 +16,7 @@ MAGIC_END = 132
 # Each gives a pixel's height and then its width. The first that is present counts.
 _PIXEL_SHAPES = ("PixelAspectRatio", "PixelSpacing", "ImagerPixelSpacing", "NominalScannedPixelSpacing")
 _MAX_ASPECT = 10
+_INFLATED_BYTES_PER_PIXEL = 4
 
 
 def is_dicom(start: bytes) -> bool:
@@ -28,6 +30,7 @@ def decode(file: BinaryIO, max_pixels: int) -> Image.Image:
     except ModuleNotFoundError as error:
         raise MissingExtraError("pydicom", "dicom") from error
 
+    _check_inflated_size(file, max_pixels)
     dataset = pydicom.dcmread(file)
     if "PixelData" not in dataset:
         raise ImageError("the DICOM file holds no image")
@@ -45,6 +48,20 @@ def decode(file: BinaryIO, max_pixels: int) -> Image.Image:
         raise ImageError(f"its colour space is {space}, and it holds no profile of that; save it as sRGB")
     image.info |= {"icc_profile": profile, "display_p3": not profile and space == "DISPLAYP3"}
     return image
+
+
+def _check_inflated_size(file: BinaryIO, max_pixels: int) -> None:
+    """pydicom inflates all of a deflated file before it reads the size, and deflate can shrink a thousandfold."""
+    from pydicom import filereader, uid
+
+    file.seek(MAGIC_END)
+    header = filereader.read_dataset(file, False, True, stop_when=lambda tag, *_: tag.group != 2)
+    if header.get("TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian:
+        inflater, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
+        while piece := file.read(4096):
+            if (size := size + len(inflater.decompress(piece))) > _INFLATED_BYTES_PER_PIXEL * max_pixels:
+                raise too_many_pixels(max_pixels)
+    file.seek(0)
 
 
 def _self_describing_jpeg(dataset: "Dataset") -> Image.Image | None:

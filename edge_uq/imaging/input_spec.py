@@ -51,6 +51,12 @@ class Placement(NamedTuple):
     size: Size
     """What that part is resized to. It is centred on the fill where it is smaller than the input."""
 
+    @property
+    def magnification(self) -> float:
+        """Input pixels for each pixel of the frame, along the side that has more."""
+        left, top, right, bottom = self.source
+        return max(self.size[0] / (right - left), self.size[1] / (bottom - top))
+
 
 def _crop(frame: Size, target: Size) -> Placement:
     scale = min(frame[0] / target[0], frame[1] / target[1])

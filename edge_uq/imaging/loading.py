@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from edge_uq.arrays import Pixels
-from edge_uq.errors import EdgeUQError, ImageError, UsageError, too_many_pixels
+from edge_uq.errors import EdgeUQError, ImageError, TooManyPixelsError, UsageError, too_many_pixels
 from edge_uq.imaging import dicom, heic
 from edge_uq.imaging.field_of_view import field_box
 from edge_uq.imaging.input_spec import Box, InputSpec, Size, Surround
@@ -28,7 +28,7 @@ Channels: TypeAlias = Literal["rgb", "bgr"]
 
 MAX_PIXELS = 128_000_000
 MAX_FILE_BYTES = 512_000_000
-PILLOW_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP")
+_PILLOW_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP")
 # The filters of `warnings` belong to the whole process.
 _WARNINGS_TURN = threading.Lock()
 if hasattr(os, "register_at_fork"):  # Copied while another thread held it, it would stay locked in the child.
@@ -59,11 +59,13 @@ def load_input_image(
     roi: Sequence[float] | None = None,
     *,
     identify: bool = True,
+    max_pixels: int = MAX_PIXELS,
 ) -> InputImage:
     """Return the image as `spec` frames it. Transparent pixels are laid over white, and an InputImage is kept.
 
     `channels` declares the order of an array's colours. `roi` is (left, top, right, bottom) in the upright image's
     pixels; that region then takes the place of the whole frame. Without `identify`, the source is not hashed.
+    A file that declares more than `max_pixels` is refused before it is decoded.
     """
     if isinstance(source, InputImage):
         return source
@@ -86,14 +88,16 @@ def load_input_image(
             content = _file_bytes(source)
             # Twice the input's size keeps the final filter in charge of sharpness.
             min_side = 2 * max(spec.height, spec.width) if spec.reduced_decoding and not region else None
-            framed = _framed(decoded := _decode(content, min_side), spec, region, path)
+            framed = _framed(decoded := _decode(content, min_side, max_pixels), spec, region, path)
             if decoded.reduction > 1 and framed.magnification * decoded.reduction > 1:
-                framed = _framed(_decode(content, None), spec, region, path)  # A small field of view needs every pixel.
+                # A small field of view needs every pixel.
+                framed = _framed(_decode(content, None, max_pixels), spec, region, path)
         return replace(framed, sha256=hashlib.sha256(content).hexdigest()) if identify else framed
     except UsageError:
         raise
     except (EdgeUQError, MemoryError) as error:
-        raise ImageError(f"{path or 'image'}: {str(error) or 'too large for the free memory'}") from error
+        kind = TooManyPixelsError if isinstance(error, TooManyPixelsError) else ImageError
+        raise kind(f"{path or 'image'}: {str(error) or 'too large for the free memory'}") from error
     except Exception as error:  # Decoders raise nearly every built-in type on damaged data.
         cause = getattr(error, "strerror", None) or f"the image is damaged or ends early ({error}); copy it again"
         raise ImageError(f"{path or 'image'}: {cause}") from error
@@ -101,7 +105,7 @@ def load_input_image(
 
 def load_picture(path: Path) -> Image.Image:
     """Return a readable file's whole picture at its own size: upright, opaque and in RGB."""
-    return _opaque(_eight_bit(_decode(_file_bytes(path), None).image)).convert("RGB")
+    return _opaque(_eight_bit(_decode(_file_bytes(path), None, MAX_PIXELS).image)).convert("RGB")
 
 
 def source_path(source: ImageSource) -> str | None:
@@ -139,26 +143,26 @@ def _file_bytes(source: str | os.PathLike[str] | bytes) -> bytes:
         return file.read(size)
 
 
-def _decode(content: bytes, min_side: int | None) -> _Decoded:
+def _decode(content: bytes, min_side: int | None, max_pixels: int) -> _Decoded:
     """Return the upright image. With `min_side`, a JPEG is decoded at the smallest scale that is still that large."""
     if not content:
         raise ImageError("the file is empty; copy it again")
     file, start = io.BytesIO(content), content[: dicom.MAGIC_END]
     if dicom.is_dicom(start):
-        picture = dicom.decode(file, MAX_PIXELS)
+        picture = dicom.decode(file, max_pixels)
         return _Decoded(picture, 1, _quantisation(picture))
     if heic.is_heic(start):
-        return _Decoded(heic.decode(file, MAX_PIXELS))
+        return _Decoded(heic.decode(file, max_pixels))
     try:
         with _WARNINGS_TURN, warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-            image: Image.Image = Image.open(file, formats=PILLOW_FORMATS)
+            image: Image.Image = Image.open(file, formats=_PILLOW_FORMATS)
     except Image.DecompressionBombError as error:
-        raise too_many_pixels(MAX_PIXELS) from error
+        raise too_many_pixels(max_pixels) from error
     except UnidentifiedImageError as error:
         raise ImageError("not a JPEG, PNG, TIFF, BMP, WebP, HEIC or DICOM image, or its header is damaged") from error
-    if image.width * image.height > MAX_PIXELS:
-        raise too_many_pixels(MAX_PIXELS)
+    if image.width * image.height > max_pixels:
+        raise too_many_pixels(max_pixels)
     width = image.width
     if min_side:
         image.draft(None, (min_side, min_side))
@@ -192,14 +196,14 @@ def _framed(decoded: _Decoded, spec: InputSpec, region: Box | None, path: str | 
         image = image.crop(field)
     pixels = np.asarray(_srgb(spec.resize(image), profile))
     pixels = heic.p3_to_srgb(pixels) if display_p3 else pixels
-    (left, top, right, bottom), (width, height) = spec.place(image.size)
+    placement = spec.place(image.size)
     if pixels.shape != spec.shape:
+        height, width = pixels.shape[:2]
         padded, row, column = np.full(spec.shape, spec.fill, np.uint8), spec.height - height, spec.width - width
         padded[row // 2 : row // 2 + height, column // 2 : column // 2 + width] = pixels
         pixels = padded
-    magnification = max(width / (right - left), height / (bottom - top)) / decoded.reduction
     frame = (image.width * decoded.reduction, image.height * decoded.reduction)
-    return InputImage(pixels, path, frame, magnification, decoded.quantisation)
+    return InputImage(pixels, path, frame, placement.magnification / decoded.reduction, decoded.quantisation)
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:

@@ -27,8 +27,8 @@ def preview(frame: Pixels, spec: InputSpec, channels: Channels) -> Preview:
     """Return nearly what `load_input_image` gives, from a copy of the field of view at twice the input's size."""
     left, top, right, bottom = _field(frame) if spec.surround is Surround.CROP else (0, 0, *frame.shape[1::-1])
     field, size = frame[top:bottom, left:right], (right - left, bottom - top)
-    (x0, y0, x1, y1), (width, height) = spec.place(size)
-    magnification = max(width / (x1 - x0), height / (y1 - y0))
+    placement = spec.place(size)
+    (x0, y0, x1, y1), magnification = placement.source, placement.magnification
     # Twice the input's size keeps the bundle's own filter in charge of sharpness. A smaller gain is not worth a copy.
     if (scale := 2 * magnification) < 0.7:
         field = _reduced(field, max(1, round(size[0] * scale)), max(1, round(size[1] * scale)))

@@ -10,7 +10,8 @@ from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException as RoutingError
 from starlette.requests import ClientDisconnect
 
-from edge_uq.errors import EdgeUQError, ImageError, UsageError
+from edge_uq.errors import EdgeUQError, ImageError, TooManyPixelsError, UsageError
+from edge_uq.imaging.loading import MAX_PIXELS, load_input_image
 from edge_uq.predictor import Predictor
 from edge_uq.result import Result
 from edge_uq.service.access import Access
@@ -77,7 +78,12 @@ def _routes(predictor: Predictor, limits: Limits) -> APIRouter:
         question = Question.of(request.query_params)
         asked, roi = (question.T, question.method, question.seed), question.region()
         predictor.settings(*asked)  # A wrong call need not wait for its turn.
-        text = await queue.answer(request, lambda image: as_json(call(image, *asked, roi=roi)))
+
+        def work(upload: bytes) -> str:
+            spec, max_pixels = predictor.bundle.manifest.input, min(limits.megapixels * 10**6, MAX_PIXELS)
+            return as_json(call(load_input_image(upload, spec, roi=roi, max_pixels=max_pixels), *asked))
+
+        text = await queue.answer(request, work)
         self_test.check_passed()
         return Response(text, media_type="application/json")
 
@@ -125,6 +131,8 @@ async def _on_error(request: Request, error: Exception) -> Response:
     """Every error has the one shape, `{"error": …}`."""
     if isinstance(error, RoutingError):
         return refusal(HTTPException(error.status_code, error.detail, dict(error.headers or {})))
+    if isinstance(error, TooManyPixelsError):
+        return refusal(HTTPException(413, f"{error}, or raise --max-megapixels"))
     if isinstance(error, ImageError):
         form = request.headers.get("content-type", "").startswith(("multipart/", "application/json"))
         return refusal(HTTPException(422, f"{error}{form * '; the body must be the file itself, not a form or JSON'}"))

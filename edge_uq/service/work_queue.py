@@ -10,7 +10,6 @@ from fastapi import HTTPException, Request
 from starlette.requests import ClientDisconnect
 
 from edge_uq.service.limits import UPLOADS_HELD, Limits
-from edge_uq.service.pixel_limit import check_pixels
 
 Answer = TypeVar("Answer")
 
@@ -62,11 +61,6 @@ class WorkQueue:
             self._bytes += len(chunk)
 
     async def _in_turn(self, request: Request, work: Callable[[bytes], Answer], body: bytearray) -> Answer:
-        def checked_work() -> Answer:
-            content = bytes(body)
-            check_pixels(content, self._limits.megapixels * 10**6)
-            return work(content)
-
         try:
             await asyncio.wait_for(self._turn.acquire(), self._limits.wait_seconds)
         except asyncio.TimeoutError:
@@ -74,7 +68,7 @@ class WorkQueue:
         try:
             if await request.is_disconnected():
                 raise ClientDisconnect
-            return await asyncio.get_running_loop().run_in_executor(self._worker, checked_work)
+            return await asyncio.get_running_loop().run_in_executor(self._worker, lambda: work(bytes(body)))
         finally:
             self._turn.release()
 

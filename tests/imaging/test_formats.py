@@ -15,7 +15,8 @@ from pydicom.data import get_testdata_file
 
 from edge_uq import ImageError, UsageError
 from edge_uq.folders import find_images
-from edge_uq.imaging.loading import MAX_FILE_BYTES, load_picture
+from edge_uq.imaging.input_spec import InputSpec
+from edge_uq.imaging.loading import MAX_FILE_BYTES, load_input_image, load_picture
 
 PIXELS = np.concatenate([blob("nv", 1, 64)[:32], blob("mel", 1, 64)[32:]])
 
@@ -189,3 +190,18 @@ def test_every_real_sample_gives_its_picture_or_a_cause(real_data):
     assert (len(paths) > 180, unlike) == (True, [])
     assert sorted(refused) == ["16bit.MM.cropped.tif", "16bit.cropped.tif", "examples_ybr_color.dcm"]
     assert all("12-bit" in cause or "30 frames" in cause for cause in refused.values())
+
+
+def test_a_deflated_dicom_file_is_read_unless_it_inflates_beyond_the_limit():
+    dataset = pydicom.dcmread(get_testdata_file("SC_rgb_small_odd.dcm", download=False))
+    spec, files = InputSpec(height=16, width=16), [io.BytesIO() for _ in range(3)]
+    dataset.save_as(files[0])
+    dataset.file_meta.TransferSyntaxUID = pydicom.uid.DeflatedExplicitVRLittleEndian
+    dataset.save_as(files[1])
+    dataset.EncapsulatedDocument = bytes(5 * 10**6)
+    dataset.save_as(files[2])
+    plain, deflated, bomb = (file.getvalue() for file in files)
+    assert np.array_equal(*(load_input_image(one, spec, max_pixels=10**6).pixels for one in (plain, deflated)))
+    assert len(bomb) < 10**4
+    with pytest.raises(ImageError, match="larger than 1 megapixels"):
+        load_input_image(bomb, spec, max_pixels=10**6)

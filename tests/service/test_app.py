@@ -6,6 +6,7 @@ import gc
 import io
 import json
 import re
+import time
 import weakref
 
 import httpx
@@ -100,13 +101,14 @@ def test_too_many_pixels_are_refused_before_they_are_decoded(small, monkeypatch,
             dataset.Columns, dataset.Rows = picture.size
         else:
             dataset.file_meta.TransferSyntaxUID = pydicom.uid.DeflatedExplicitVRLittleEndian
+            dataset.PixelData = bytes(5 * 10**6)  # The header's size is small, and only the inflating shows more.
         dataset.save_as(file)
     else:
         picture.save(file, kind)
     monkeypatch.setattr(small, "predict", lambda *_, **__: pytest.fail("it was decoded"))
     response = client(small, megapixels=1)("/predict", file.getvalue())
     assert response.status_code == 413
-    assert ("deflated" if "deflated" in kind else "1 megapixels") in response.json()["error"]
+    assert "1 megapixels" in response.json()["error"]
 
 
 @pytest.mark.parametrize(
@@ -118,6 +120,9 @@ def test_no_image_outlives_its_request(ask, png, monkeypatch, query, cut, status
     gc.disable()
     try:
         assert ask(f"/predict?{query}", png()[:cut]).status_code == status
+        deadline = time.monotonic() + 5  # The worker thread may still be returning from the call.
+        while any(image() for image in decoded) and time.monotonic() < deadline:
+            time.sleep(0.01)
         assert decoded and not any(image() for image in decoded)
     finally:
         gc.enable()
