@@ -40,6 +40,9 @@ def train(
     loss: Annotated[
         str | None, _change("NAME", "ce (cross-entropy), mixup, bootstrap, or bsm (both of those).")
     ] = None,
+    noise_model: Annotated[
+        str | None, _change("NAME", "How bootstrapping finds wrong labels: linear-probe, or the paper's beta-mixture.")
+    ] = None,
     dropout: Annotated[float | None, _change("RATE", "The dropout before the last layer.")] = None,
     pretrained: Annotated[bool | None, _change(None, "Start from timm's weights, from huggingface.co.")] = None,
     bfloat16: Annotated[bool, _change(None, "Use mixed precision, where the hardware has it.", "--bfloat16")] = False,
@@ -66,6 +69,7 @@ def train(
         learning_rate=learning_rate,
         excluded_classes=sorted({class_key(name) for name in exclude_class or ()}),
         loss=loss and loss.lower(),
+        noise_model=noise_model and noise_model.lower(),
         dropout=dropout,
         pretrained=pretrained,
         bfloat16=bfloat16,

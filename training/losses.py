@@ -8,7 +8,7 @@ from torch.nn import functional
 def bootstrap_targets(labels: Tensor, predicted: Tensor, noise_weight: Tensor, classes: int) -> Tensor:
     """Return (1 - w) y + w z, as (N, classes). Ge et al., eq. 2.
 
-    `labels` (y) and `predicted` (z, for the unmixed images) are class numbers; `doubt` (w) is (N,).
+    `labels` (y) and `predicted` (z, for the unmixed images) are class numbers; `noise_weight` (w) is (N,).
     """
     given, own = (functional.one_hot(numbers, classes).to(noise_weight.dtype) for numbers in (labels, predicted))
     return torch.lerp(given, own, noise_weight[:, None])

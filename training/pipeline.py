@@ -109,7 +109,7 @@ def _train(
     )
     log.info("training %s at %d px on %s", recipe.arch, recipe.size, trainer.device)
     trainer.fit(out / CHECKPOINT_FILE, track)
-    if recipe.loss in ("bootstrap", "bsm"):
+    if recipe.bootstraps:
         _write_doubted_labels(trainer, training, classes, out / DOUBTS_FILE)
     offsets = trainer.rebalance() if recipe.rebalance else ()
     done = {"history": tuple(trainer.history), "kept_epoch": trainer.kept_epoch, "class_offsets": offsets}
@@ -141,7 +141,8 @@ def _earlier_run(out: Path, recipe: Recipe, teacher: Run | None) -> Run | None:
     run = Run.open(out)
     if not run.record.weights_sha256 and not (out / CHECKPOINT_FILE).exists():
         return None  # It ended before its first epoch did, so there is nothing to lose.
-    differing = [name for name, value in recipe if getattr(run.record.recipe, name) != value]
+    unused = () if recipe.bootstraps else ("noise_model",)
+    differing = [name for name, value in recipe if getattr(run.record.recipe, name) != value and name not in unused]
     if (teacher and teacher.record.weights_sha256) != (run.record.teacher and run.record.teacher.weights_sha256):
         differing.append("teacher")
     if differing:
@@ -174,8 +175,7 @@ def _fraction(images: list[GroupedImage], recipe: Recipe) -> list[GroupedImage]:
 
 def _write_doubted_labels(trainer: Trainer, examples: Sequence[Example], classes: Sequence[str], path: Path) -> None:
     losses, predicted = trainer.assess(trainer.train)
-    labels = trainer.train.labels
-    noise_weight = label_noise.noise_weights(label_noise.noise_posterior(losses), losses, labels, len(classes))
+    labels, noise_weight = trainer.train.labels, trainer.doubts()
     lines = [
         csv_line(
             [examples[i].name, classes[labels[i]], classes[predicted[i]], f"{noise_weight[i]:.3f}", f"{losses[i]:.3f}"]

@@ -27,6 +27,8 @@ class Recipe(FrozenModel):
     """Train with colour casts, round fields, rulers, ink, low resolution and compression."""
 
     loss: Literal["ce", "mixup", "bootstrap", "bsm"] = "ce"
+    noise_model: Literal["linear-probe", "beta-mixture"] = "linear-probe"
+    """How `bootstrap` and `bsm` find wrong labels. Ge et al. use the beta mixture."""
     mixup_alpha: float = 0.3
     optimiser: Literal["adam", "adamw"]
     learning_rate: float = Field(gt=0)
@@ -57,6 +59,10 @@ class Recipe(FrozenModel):
     excluded_classes: tuple[str, ...] = ()
     label_noise: float = Field(default=0, ge=0, lt=1)
     train_fraction: float = Field(default=1, gt=0, le=1)
+
+    @property
+    def bootstraps(self) -> bool:
+        return self.loss in ("bootstrap", "bsm")
 
     @property
     def input_spec(self) -> InputSpec:
@@ -166,6 +172,7 @@ GE = Recipe(
         hue=0.15,
         probability=0.5,
     ),
+    noise_model="beta-mixture",
     optimiser="adam",
     learning_rate=5e-4,
     weight_decay=5e-4,

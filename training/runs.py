@@ -63,6 +63,12 @@ class RunRecord(FrozenModel):
         """Formats 1 and 2 hold one path, or null."""
         return (data,) if isinstance(data, str) else data or ()
 
+    @field_validator("recipe", mode="before")
+    @classmethod
+    def _with_noise_model(cls, recipe: object) -> object:
+        """A run that names no noise model had the beta mixture."""
+        return {"noise_model": "beta-mixture"} | recipe if isinstance(recipe, dict) else recipe
+
     @property
     def seen(self) -> SplitFingerprints:
         seen = {split: list(images.values()) for split, images in self.split.items()}

@@ -3,6 +3,7 @@
 import io
 import logging
 import math
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from edge_uq.arrays import Floats, Integers
 from edge_uq.errors import TrainingError
 from edge_uq.progress import ProgressCallback
 from edge_uq.storage import atomic_file
-from edge_uq.training import label_noise, losses
+from edge_uq.training import beta_mixture, linear_probe, losses
 from edge_uq.training.batches import ImageSet, epoch_batches
 from edge_uq.training.depthwise import fast_depthwise
 from edge_uq.training.distillation import Distillation, TeacherOutputs
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 _RESTART_EPOCHS = 10
 _RISING_SHARE = 0.1
 _WARM_UP_SHARE = 1 / 3
+_HIGH_NOISE_RATE = 0.1
 _REBALANCING_VIEWS = 8
 
 
@@ -42,6 +44,15 @@ def rate_factor(recipe: Recipe, epochs_done: float) -> float:
     if done < _RISING_SHARE:
         return 0.04 + 0.96 * done / _RISING_SHARE
     return (1 + math.cos(math.pi * (done - _RISING_SHARE) / (1 - _RISING_SHARE))) / 2
+
+
+def warm_up_epochs(recipe: Recipe) -> float:
+    """Return for how many epochs every label is trusted."""
+    if not recipe.bootstraps:
+        return math.inf
+    if recipe.noise_model == "linear-probe" and recipe.pretrained:
+        return 0  # Pretrained features already tell the classes apart, and have learnt no wrong label by heart.
+    return max(1, round(_WARM_UP_SHARE * recipe.epochs))
 
 
 class Trainer:
@@ -71,6 +82,7 @@ class Trainer:
         self.history: list[Epoch] = []
         self.kept_epoch = 0
         self._kept: dict[str, torch.Tensor] = {}
+        self._soft_targets: torch.Tensor | None = None
 
     def fit(self, checkpoint: Path, track: ProgressCallback) -> None:
         """Train to the end, from the checkpoint if there is one, and leave the chosen weights in the network."""
@@ -112,9 +124,32 @@ class Trainer:
         logits = self._logits(images, plain_view(self.recipe.views))
         return -special.log_softmax(logits, axis=1)[np.arange(len(images)), images.labels], logits.argmax(axis=1)
 
+    def doubts(self) -> Floats:
+        """Return (N,): each training label's weight w, which is the chance that it is wrong."""
+        labels = self.train.labels
+        if self.recipe.noise_model == "beta-mixture":
+            each, _ = self.assess(self.train)
+            return beta_mixture.noise_weights(beta_mixture.noise_posterior(each), each, labels, self.classes)
+        if self._soft_targets is None:
+            self._soft_targets = self._probe_labels()
+        return 1 - self._soft_targets.cpu().numpy()[np.arange(len(labels)), labels]
+
+    def _probe_labels(self) -> torch.Tensor:
+        with torch.no_grad(), self._autocast():
+            batches = self._batches(self.train, plain_view(self.recipe.views))
+            features = torch.cat([self.network.eval().with_features(views)[1].float() for views in batches])
+        posterior = linear_probe.label_posterior(features.cpu().numpy(), self.train.labels, self.classes)
+        log.info("an estimated %.1f%% of the training labels are wrong", 100 * posterior.noise_rate)
+        if posterior.noise_rate > _HIGH_NOISE_RATE:
+            log.warning("a network that cannot tell the classes apart gives a high estimate too; compare --loss ce")
+        return torch.as_tensor(posterior.chances, dtype=torch.float32, device=self.device)
+
+    def _batches(self, images: ImageSet, view: Views) -> Iterator[torch.Tensor]:
+        for chunk in np.array_split(np.arange(len(images)), math.ceil(len(images) / 16)):
+            yield images.draw(chunk, view).to(self.device)
+
     def _logits(self, images: ImageSet, view: Views) -> Floats:
-        chunks = np.array_split(np.arange(len(images)), math.ceil(len(images) / 16))
-        return torch.cat([self._predict(images.draw(chunk, view).to(self.device)) for chunk in chunks]).cpu().numpy()
+        return torch.cat([self._predict(views) for views in self._batches(images, view)]).cpu().numpy()
 
     def _predict(self, views: torch.Tensor) -> torch.Tensor:
         with torch.no_grad(), self._autocast():
@@ -127,12 +162,7 @@ class Trainer:
         recipe = self.recipe
         rng = np.random.default_rng([recipe.seed, 1, number])
         torch.manual_seed(int(rng.integers(2**63)))
-        noise_weight: Floats = np.zeros(len(self.train))
-        if recipe.loss in ("bootstrap", "bsm") and number >= max(1, round(_WARM_UP_SHARE * recipe.epochs)):
-            each, _ = self.assess(self.train)
-            noise_weight = label_noise.noise_weights(
-                label_noise.noise_posterior(each), each, self.train.labels, self.classes
-            )
+        noise_weight = self.doubts() if number >= warm_up_epochs(recipe) else np.zeros(len(self.train))
         batches = epoch_batches(
             self.train.labels, recipe.batch_size, recipe.class_power if recipe.balanced else None, rng
         )
@@ -157,12 +187,7 @@ class Trainer:
         recipe = self.recipe
         geometry = make_views(recipe.training_views or recipe.views, rng.random((len(chosen), DIMENSIONS)))
         views = self.train.draw(chosen, geometry, rng if recipe.artefacts else None).to(self.device)
-        labels = torch.as_tensor(self.train.labels[chosen], device=self.device)
-        weights = torch.as_tensor(noise_weight, dtype=torch.float32, device=self.device)
-        predicted = labels.clone()
-        if noise_weight.any():
-            predicted[weights > 0] = self._predict(views[weights > 0]).argmax(dim=1)
-        targets = losses.bootstrap_targets(labels, predicted, weights, self.classes)
+        targets = self._targets(chosen, views, noise_weight)
         partners = torch.as_tensor(rng.permutation(len(chosen)), device=self.device)
         share = float(rng.beta(recipe.mixup_alpha, recipe.mixup_alpha)) if recipe.loss in ("mixup", "bsm") else 1.0
         mixed, network = losses.mix(views, partners, share), self.network.train()
@@ -176,11 +201,22 @@ class Trainer:
         self.optimiser.step()
         return loss.item()
 
+    def _targets(self, chosen: Integers, views: torch.Tensor, noise_weight: Floats) -> torch.Tensor:
+        if self._soft_targets is not None:
+            return self._soft_targets[chosen]
+        labels = torch.as_tensor(self.train.labels[chosen], device=self.device)
+        weights = torch.as_tensor(noise_weight, dtype=torch.float32, device=self.device)
+        predicted = labels.clone()
+        if noise_weight.any():
+            predicted[weights > 0] = self._predict(views[weights > 0]).argmax(dim=1)
+        return losses.bootstrap_targets(labels, predicted, weights, self.classes)
+
     def _save(self, checkpoint: Path) -> None:
         state = {
             "network": self.network.state_dict(),
             "optimiser": self.optimiser.state_dict(),
             "distillation": self.distillation.state_dict() if self.distillation else {},
+            "soft_targets": self._soft_targets,
             "kept": self._kept,
             "kept_epoch": self.kept_epoch,
             "history": [epoch.model_dump() for epoch in self.history],
@@ -200,4 +236,5 @@ class Trainer:
             self.distillation.load_state_dict(state["distillation"])
         self.optimiser.load_state_dict(state["optimiser"])
         self._kept, self.kept_epoch = state["kept"], state["kept_epoch"]
+        self._soft_targets = state.get("soft_targets")
         self.history = [Epoch(**fields) for fields in state["history"]]

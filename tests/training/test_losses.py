@@ -7,7 +7,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 from timm.data.mixup import mixup_target
 from timm.loss import SoftTargetCrossEntropy
 
-from edge_uq.training import label_noise, losses
+from edge_uq.training import beta_mixture, label_noise, losses
 from edge_uq.training.rebalancing import class_offsets
 
 H = torch.tensor([[0.5, 0.25, 0.25], [0.1, 0.6, 0.3]])
@@ -36,14 +36,14 @@ def test_without_doubt_it_is_timms_mixup_and_scikit_learns_cross_entropy():
 
 
 def weights(each, labels, classes=2):
-    return label_noise.noise_weights(label_noise.noise_posterior(each), each, labels, classes)
+    return beta_mixture.noise_weights(beta_mixture.noise_posterior(each), each, labels, classes)
 
 
 def test_the_mixture_finds_the_high_loss_part():
     rng = np.random.default_rng(0)
     flipped = rng.random(2000) < 0.2
     each = 4 * np.where(flipped, rng.beta(6, 4, 2000), rng.beta(1, 12, 2000))
-    posterior = label_noise.noise_posterior(each)
+    posterior = beta_mixture.noise_posterior(each)
     assert roc_auc_score(flipped, posterior) > 0.99
     assert (np.diff(posterior[np.argsort(each)]) >= 0).all()
     assert ((weights(each, np.arange(2000) % 2) > 0.5) == flipped).mean() > 0.95
@@ -62,7 +62,7 @@ def test_a_rare_hard_class_is_not_relabelled_wholesale():
     rng = np.random.default_rng(0)
     labels = np.repeat([0, 1], [950, 50])
     each = np.where(labels, rng.normal(3, 0.3, 1000), rng.exponential(0.1, 1000))
-    assert label_noise.noise_posterior(each)[labels == 1].mean() > 0.9
+    assert beta_mixture.noise_posterior(each)[labels == 1].mean() > 0.9
     assert (weights(each, labels)[labels == 1] > 0).sum() == 20
 
 

@@ -1,4 +1,5 @@
 import csv
+import json
 import shutil
 
 import numpy as np
@@ -10,6 +11,7 @@ from edge_uq import BundleError, UsageError
 from edge_uq.data.datasets import class_numbers, read_labelled
 from edge_uq.data.splits import Split
 from edge_uq.progress import silent
+from edge_uq.training import linear_probe, pipeline
 from edge_uq.training.batches import ImageSet, epoch_batches
 from edge_uq.training.networks import build
 from edge_uq.training.pipeline import train, training_labels
@@ -34,9 +36,10 @@ def test_training_and_the_runtime_see_the_same_thing_in_a_file(run, data, predic
     assert list(found.values()) == pytest.approx(expected.tolist(), abs=1e-5)
 
 
-@pytest.mark.parametrize("loss", ["ce", "bsm"])
-def test_a_resumed_run_ends_with_the_same_weights(small_data, tiny_recipe, tmp_path, loss):
-    recipe = tiny_recipe.changed(epochs=3, loss=loss)
+@pytest.mark.parametrize(("loss", "noise_model"), [("ce", None), ("bsm", "linear-probe"), ("bsm", "beta-mixture")])
+def test_a_resumed_run_ends_with_the_same_weights(small_data, tiny_recipe, tmp_path, monkeypatch, loss, noise_model):
+    monkeypatch.setattr(linear_probe, "_MIN_IMAGES", 10)
+    recipe = tiny_recipe.changed(epochs=3, loss=loss, noise_model=noise_model, label_noise=0.1)
     started = []
 
     def dying(items, description):
@@ -76,16 +79,35 @@ def test_early_stopping_keeps_the_best_epoch(small_data, tmp_path):
     assert record.kept_epoch == ranks.index(max(ranks)) + 1 == len(ranks) - 2
 
 
-def test_a_bsm_run_lists_the_flipped_labels(data, tiny_recipe, tmp_path):
+def test_a_stored_run_that_names_no_noise_model_had_the_beta_mixture(run, data, tiny_recipe, tmp_path):
+    copy = shutil.copytree(run.folder, tmp_path / "copy")
+    fields = json.loads((copy / "run.json").read_text())
+    del fields["recipe"]["noise_model"]
+    (copy / "run.json").write_text(json.dumps(fields))
+    assert Run.open(copy).record.recipe.noise_model == "beta-mixture"
+    assert train(data, copy, tiny_recipe).record.weights_sha256 == run.record.weights_sha256
+    with pytest.raises(UsageError, match="noise_model"):
+        train(data, copy, tiny_recipe.changed(loss="bsm"))
+
+
+@pytest.mark.parametrize(("noise_model", "pretrained"), [("linear-probe", True), ("beta-mixture", False)])
+def test_a_bsm_run_lists_the_flipped_labels(run, data, tiny_recipe, tmp_path, monkeypatch, noise_model, pretrained):
+    if pretrained:  # The tiny run stands in for timm's weights.
+        network = run.network()
+        network.body.reset_classifier(2)
+        monkeypatch.setattr(pipeline, "build", lambda *_, **__: network)
     recipe = tiny_recipe.changed(loss="bsm", label_noise=0.2, train_fraction=0.5, excluded_classes=["bkl"], epochs=12)
-    record = train(data, tmp_path / "run", recipe).record
+    record = train(data, tmp_path / "run", recipe.changed(noise_model=noise_model, pretrained=pretrained)).record
+    assert (record.history[0].doubted > 0) == pretrained
     examples = [example for example in read_labelled(data) if example.name in record.split[Split.TRAIN]]
     changed = training_labels(examples, record.classes, recipe) != class_numbers(examples, record.classes)
     flipped = {example.name for example, is_flipped in zip(examples, changed, strict=True) if is_flipped}
     with (tmp_path / "run" / "doubted-labels.csv").open() as file:
         doubted = {row["image"] for row in csv.DictReader(file)}
     assert (record.classes, len(examples), len(flipped)) == (("mel", "nv"), 160, 32)
-    assert len(doubted & flipped) >= 0.85 * len(doubted | flipped)
+    assert len(doubted & flipped) >= 0.9 * len(doubted)
+    # With so few images, the probe errs towards keeping a label.
+    assert len(doubted & flipped) >= (0.5 if pretrained else 0.85) * len(flipped)
 
 
 def test_schedules_by_hand():
