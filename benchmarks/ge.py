@@ -1,65 +1,76 @@
-"""Ge et al.'s tables and figures, ours beside theirs. A command trains what it lacks, and resumes when run again."""
+"""Ge et al.'s tables and figures, written to ge-results.md. It trains what it lacks, and resumes when run again."""
 
-import argparse
-import logging
+import csv
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-import matplotlib
+import ge_paper as paper
 import numpy as np
 import paired
-from ge_models import BREAST, FULL, SKIN, SMALL, Images, Model, Scale, images
-from markdown_tables import table
+from ge_paper import BREAST, SKIN
+from markdown_tables import table, write_results
+from sampled_runs import Images, Model, study_arguments
 
-from edge_uq.arrays import Floats
+from edge_uq.arrays import Floats, Integers
 from edge_uq.calibration import metrics
 from edge_uq.calibration.evaluation import charts, figures
 from edge_uq.data.splits import Split
 from edge_uq.decision.uncertainty import entropy
-from edge_uq.training.label_noise import noise_posterior, noise_weights
+from edge_uq.training.pipeline import training_labels
+from edge_uq.training.recipes import GE, Recipe
+from edge_uq.training.runs import DOUBTS_FILE
 
 NAMES = ("ROC-AUC", "ECE", "Brier", "NLL")
-# The paper's figures, in the order of NAMES.
-PAPER_ENSEMBLES = {1: (0.9645, 0.0418, 0.0742, 0.3952), 3: (0.9616, 0.0340, 0.0720, 0.4055)}
-PAPER_ENSEMBLES |= {5: (0.9624, 0.0410, 0.0743, 0.3961), 10: (0.9586, 0.0406, 0.0781, 0.4149)}
-PAPER_DROPOUT = {
-    1: (0.9660, 0.0420, 0.0775, 0.3807),
-    4: (0.9659, 0.0381, 0.0766, 0.3739),
-    8: (0.9665, 0.0440, 0.0765, 0.3694),
-    16: (0.9668, 0.0534, 0.0773, 0.3699),
-    32: (0.9668, 0.0500, 0.0767, 0.3682),
-    64: (0.9669, 0.0500, 0.0763, 0.3660),
-    128: (0.9671, 0.0523, 0.0764, 0.3657),
+SEEDS = range(3)
+VIEWS = 64
+CE, TTA, MIXUP, PUBLISHED, DEFAULT = "CE", f"CE, TTA {VIEWS}", "mixup", "BSM, beta mixture", "BSM, linear probe"
+# The paper's four come first, in its order.
+METHODS = {
+    CE: {},
+    TTA: {},
+    MIXUP: {"loss": "mixup"},
+    PUBLISHED: {"loss": "bsm", "noise_model": "beta-mixture"},
+    DEFAULT: {"loss": "bsm"},
 }
-METHODS = ("CE", "CE, TTA 64", "mixup", "BSM")
-PAPER_METHODS = {
-    (SKIN, 0): [
-        (0.9645, 0.0418, 0.0742, 0.3952),
-        (0.9597, 0.0173, 0.0770, 0.3734),
-        (0.9532, 0.0085, 0.0760, 0.3850),
-        (0.9591, 0.0090, 0.0667, 0.3528),
-    ],
-    (SKIN, 0.2): [
-        (0.9653, 0.0392, 0.0696, 0.3864),
-        (0.9661, 0.0156, 0.0684, 0.3442),
-        (0.9576, 0.0079, 0.0725, 0.3700),
-        (0.9615, 0.0128, 0.0690, 0.3517),
-    ],
-    (BREAST, 0): [
-        (0.9924, 0.0205, 0.0249, 0.1637),
-        (0.9934, 0.0145, 0.0223, 0.1342),
-        (0.9852, 0.0078, 0.0242, 0.1507),
-        (0.9935, 0.0122, 0.0233, 0.1331),
-    ],
-    (BREAST, 0.2): [
-        (0.9947, 0.0222, 0.0268, 0.1788),
-        (0.9832, 0.0230, 0.0353, 0.2103),
-        (0.9922, 0.0251, 0.0249, 0.1474),
-        (0.9922, 0.0251, 0.0249, 0.1474),
-    ],
-}
-PAPER_SPEARMAN = (-0.1590, -0.1667, -0.2631, -0.4428)
+NOISE = {SKIN: (0, 0.2, 0.4), BREAST: (0, 0.2)}
+
+
+class Scale(NamedTuple):
+    name: str
+    recipe: Recipe
+    epochs: dict[str, int]
+    members: int
+    """The largest ensemble."""
+
+
+_FINE_TUNING = GE.changed(
+    arch="mobilenetv4_conv_small.e2400_r224_in1k",
+    pretrained=True,
+    size=160,
+    frozen_stride=8,
+    optimiser="adamw",
+    learning_rate=1e-3,
+    weight_decay=0.05,
+    schedule="one-cycle",
+    bfloat16=True,
+).model_copy(update={"patience": None})
+SMALL = Scale("small", _FINE_TUNING, {SKIN: 6, BREAST: 12}, members=5)
+FULL = Scale("full", GE, {SKIN: 100, BREAST: 100}, members=10)
+
+
+class Scored(NamedTuple):
+    """One model's answers for its test images."""
+
+    probabilities: Floats
+    labels: Integers
+
+    def figure(self, name: str) -> float:
+        return paired.METRICS[name](*self)
+
+    def judged(self) -> tuple[Floats, Floats, Integers]:
+        return entropy(self.probabilities), self.probabilities.argmax(axis=1) == self.labels, self.labels
 
 
 @dataclass(frozen=True)
@@ -67,110 +78,128 @@ class Study:
     data: Path
     work: Path
     scale: Scale
-    figures: Path
+    out: Path
 
-    def model(self, name: str, **choices: object) -> Model:
-        return replace(Model(self.work, self.scale, self.data / name), **choices)
+    def model(
+        self,
+        name: str,
+        seed: int,
+        loss: str = "ce",
+        noise_model: str = "linear-probe",
+        noise: float = 0,
+        probability: float = 0.5,
+    ) -> Model:
+        recipe = self.scale.recipe.changed(
+            epochs=self.scale.epochs[name],
+            loss=loss,
+            noise_model=noise_model,
+            label_noise=noise,
+            seed=seed,
+            # The split's seed chooses the labels to flip. Clean runs share one split, so that they make an ensemble.
+            split_seed=seed if noise else 0,
+            views=GE.views.model_copy(update={"probability": probability}),
+        )
+        folder = self.work / self.scale.name / f"{name}-{loss}-{noise_model}-{noise:g}-{probability}-{seed}"
+        return Model(self.data / name, folder, recipe)
 
-    def test(self, name: str, every: int = 1) -> Images:
-        return images(self.data / name, Split.TEST, every)
+    def models(self, name: str, method: str = CE, **choices: float) -> list[Model]:
+        return [self.model(name, seed, **METHODS[method], **choices) for seed in SEEDS]
 
-    def ensembles(self, probability: float) -> dict[int, list[Model]]:
-        members = [self.model(SKIN, probability=probability, seed=s) for s in range(self.scale.members[probability])]
-        return {count: members[:count] for count in PAPER_ENSEMBLES if count <= len(members)}
+    def scored(self, name: str, method: str, noise: float = 0) -> list[Scored]:
+        return [_scored(model, method) for model in self.models(name, method, noise=noise)]
 
-    def samples(self, model: Model, of: Images) -> Floats:
-        return model.tta(of, self.scale.ensemble_views if model.seed else self.scale.views)
+    def introduction(self) -> Iterator[str]:
+        recipe, epochs = self.scale.recipe, self.scale.epochs
+        yield f"""# Ge et al.: results
 
-    def methods(self, name: str, noise: float, of: Images) -> dict[str, tuple[Model, Floats]]:
-        ce, mixup, bsm = (self.model(name, loss=loss, noise=noise) for loss in ("ce", "mixup", "bsm"))
-        found = [(ce, ce.plain(of)), (ce, self.samples(ce, of)[:, :64].mean(axis=1))]
-        return dict(zip(METHODS, [*found, (mixup, mixup.plain(of)), (bsm, bsm.plain(of))], strict=True))
+`python benchmarks/ge.py DATA` writes this page, where `DATA` is
+[the folder of real images](../docs/development.md#real-images). [The papers](../docs/papers.md) says what follows
+from it.
 
-    def table1(self) -> None:
-        test = self.test(SKIN)
-        found = {m: np.mean([one.plain(test) for one in models], axis=0) for m, models in self.ensembles(0.5).items()}
-        rows = {f"M={m}": (p, PAPER_ENSEMBLES[m]) for m, p in found.items()}
-        _print_table("Table 1, skin", test, rows, [(f"M={m}", "M=1") for m in list(found)[1:]])
+Each model is `{recipe.arch}` at {recipe.size} px, trained with the paper's augmentation for {epochs[SKIN]} epochs
+on skin images, or {epochs[BREAST]} on ultrasound. Probabilities are raw. The paper's figures are in *italics*, and
+CE is cross-entropy.
 
-    def table2(self) -> None:
-        test = self.test(SKIN)
-        samples = self.model(SKIN).dropout(test, max(PAPER_DROPOUT))
-        rows = {f"D={count}": (samples[:, :count].mean(axis=1), paper) for count, paper in PAPER_DROPOUT.items()}
-        _print_table("Table 2, skin", test, rows, [("D=128", "D=1")])
+Unless a section says otherwise, a figure is the mean of {len(SEEDS)} seeds with its 95% t-interval. A seed sets the
+last layer's first weights, the batches and the views. Under label noise it also sets the split and which training
+labels are flipped. A difference is paired by seed, and is "inconclusive" where its interval includes zero. These
+intervals do not cover the choice of test images."""
 
-    def table3(self) -> None:
-        for (name, noise), paper in PAPER_METHODS.items():
-            found = self.methods(name, noise, self.test(name))
-            rows = {method: (found[method][1], figures) for method, figures in zip(METHODS, paper, strict=True)}
-            pairs = [(method, "CE") for method in METHODS[1:]] + [("BSM", "mixup")]
-            _print_table(f"Table 3, {name}, {noise:.0%} noise", self.test(name), rows, pairs)
+    def table3(self) -> Iterator[str]:
+        yield "## Table 3: calibration and label noise"
+        pairs = [(method, CE) for method in list(METHODS)[1:]] + [(DEFAULT, MIXUP), (DEFAULT, PUBLISHED)]
+        for name, levels in NOISE.items():
+            for noise in levels:
+                found = {method: self.scored(name, method, noise) for method in METHODS}
+                theirs = dict(zip(METHODS, paper.METHODS.get((name, noise), ()), strict=False))
+                yield _seeds_table(f"{name}, {noise:.0%} noise", found, theirs, pairs)
 
-    def table4(self) -> None:
-        test = self.test(BREAST)
-        found = dict(self._against_training(test))
+    def flipped_labels(self) -> Iterator[str]:
+        yield f"## Finding flipped labels\n\nA label is listed when the BSM run names it in `{DOUBTS_FILE}`."
+        rows = []
+        for name, levels in NOISE.items():
+            for noise in levels:
+                for method in (PUBLISHED, DEFAULT):
+                    shares = np.array([_listed_shares(model) for model in self.models(name, method, noise=noise)]).T
+                    cells = [str(paired.over_seeds(one)) if np.isfinite(one).all() else "" for one in shares]
+                    rows.append([name, f"{noise:.0%}", method, *cells])
+        yield table(["data", "noise", "loss", "right labels listed", "flipped labels listed"], rows)
 
-        def correlation(method: str, rows: np.ndarray) -> float:
-            similarity, probabilities = found[method]
-            return metrics.spearman(similarity[rows], entropy(probabilities[rows]))
+    def table1(self) -> Iterator[str]:
+        yield """## Table 1: ensembles
 
+M models are averaged. There is one ensemble of each size, so these intervals come from resampling the test images."""
+        test, found = self._ensembles()
         rows = [
             [
-                method,
-                test.boot.estimate(lambda i, m=method: correlation(m, i)),
-                f"{paper:.3f}",
-                paired.judged(test.boot.bounds(lambda i, m=method: correlation(m, i) - correlation("CE", i)), True)
-                if method != "CE"
-                else "",
+                f"M={count}",
+                *(
+                    f"{paired.figure(test.boot, name, mean, test.labels)} *{theirs:.3f}*"
+                    for name, theirs in zip(NAMES, paper.ENSEMBLES[count], strict=True)
+                ),
             ]
-            for method, paper in zip(METHODS, PAPER_SPEARMAN, strict=True)
+            for count, mean in found.items()
         ]
-        print(table([f"Table 4, {BREAST}, n={len(test.labels)}", "Spearman", "paper", "against CE"], rows))
+        rows += [
+            [f"M={count} against M=1", *(paired.difference(test.boot, n, mean, found[1], test.labels) for n in NAMES)]
+            for count, mean in list(found.items())[1:]
+        ]
+        yield table([f"{SKIN}, n={len(test.labels)}", *NAMES], rows)
 
-    def noise(self) -> None:
-        rows = []
-        for name in (SKIN, BREAST):
-            model, training = self.model(name, loss="bsm", noise=0.2), images(self.data / name, Split.TRAIN)
-            given, flipped = model.noisy_labels()
-            losses = -np.log(model.plain(training)[np.arange(len(given)), given])
-            posterior = noise_posterior(losses)
-            listed = noise_weights(posterior, losses, given, 2) > 0.5
-            found = training.boot.estimate(lambda i, p=posterior, f=flipped: metrics.auroc(p[i], f[i]))
-            shares = training.boot.share(flipped, listed), training.boot.share(listed, flipped)
-            rows.append([name, f"{flipped.sum()} of {len(given)}", found, listed.sum(), *shares])
-        print(table(["data", "flipped", "AUROC", "listed", "of those, flipped", "of the flipped, listed"], rows))
+    def table2(self) -> Iterator[str]:
+        yield "## Table 2: Monte Carlo dropout\n\nD masks are averaged."
+        most = max(paper.DROPOUT)
+        drawn = [(one.dropout(test := one.part(Split.TEST), most), test.labels) for one in self.models(SKIN)]
+        found = {f"D={d}": [Scored(p[:, :d].mean(axis=1), labels) for p, labels in drawn] for d in paper.DROPOUT}
+        yield _seeds_table(SKIN, found, dict(zip(found, paper.DROPOUT.values(), strict=True)), [(f"D={most}", "D=1")])
 
-    def figure2(self) -> None:
-        test = self.test(SKIN)
-        figure, all_axes = charts.panels(2)
-        ends = {}
-        for axes, probability in zip(all_axes, self.scale.members, strict=True):
-            for count, models in self.ensembles(probability).items():
-                most = self.scale.views if count == 1 else self.scale.ensemble_views
-                steps = [step for step in (1, 4, 8, 16, 32, 64, 128) if step <= most]
-                means = [np.mean([model.plain(test) for model in models], axis=0)]
-                means += [np.mean([self.samples(m, test)[:, :t].mean(axis=1) for m in models], axis=0) for t in steps]
-                areas = [test.boot.estimate(lambda i, p=p: metrics.roc_auc(p[i], test.labels[i])) for p in means]
-                charts.band(axes, range(len(means)), areas, f"M={count}")
-                if count == 1:
-                    axes.set_xticks(range(len(means)), [0, *steps])
-                    ends[probability] = means[0], means[-1]
-            axes.set(title=f"augmentation probability {probability}", xlabel="T", ylabel="ROC-AUC")
-            axes.legend(loc="lower right")
-        all_axes[1].sharey(all_axes[0])
-        all_axes[1].autoscale()
-        figure.savefig(self.figures / "ge-figure2.png", dpi=110)
-        pairs = {f"T={self.scale.views} against T=0, probability {p}": (tta, plain) for p, (plain, tta) in ends.items()}
-        pairs["probability 0.9 against 0.5, T=0"] = ends[0.9][0], ends[0.5][0]
-        rows = [[name, paired.difference(test.boot, "ROC-AUC", *pair, test.labels)] for name, pair in pairs.items()]
-        print(table([f"Figure 2, M=1, n={len(test.labels)}", "ROC-AUC"], rows))
+    def figure2(self) -> Iterator[str]:
+        yield """## Figure 2: AUC against the number of views
 
-    def figure3(self) -> None:
-        test, ensembles = self.test(SKIN), self.ensembles(0.5)
-        found = {f"M={m}, T=0": np.mean([one.plain(test) for one in ensembles[m]], axis=0) for m in ensembles}
-        found["M=1, T=64"] = self.samples(ensembles[1][0], test)[:, :64].mean(axis=1)
+T=0 is the plain image. The probability is the chance that an augmentation is applied, in training and in testing."""
+        figure, (axes,) = charts.panels(1)
+        steps, areas = (0, 1, 4, 8, 16, 32, VIEWS), {}
+        for probability in (0.5, 0.9):
+            models = self.models(SKIN, probability=probability)
+            by_step = [[_scored(one, TTA if t else CE, t).figure("ROC-AUC") for one in models] for t in steps]
+            areas[probability] = np.array(by_step)
+            charts.band(axes, range(len(steps)), list(map(paired.over_seeds, by_step)), f"probability {probability}")
+        axes.set(xlabel="T", ylabel="ROC-AUC", xticks=range(len(steps)), xticklabels=steps)
+        axes.legend(loc="lower right")
+        figure.savefig(self.out / "ge-figure2.png", dpi=110)
+        yield "![ROC-AUC against the number of views](ge-figure2.png)"
+        gains = {f"T={VIEWS} against T=0, probability {p}": own[-1] - own[0] for p, own in areas.items()}
+        gains[f"probability 0.9 against 0.5, T={VIEWS}"] = areas[0.9][-1] - areas[0.5][-1]
+        yield table([SKIN, "ROC-AUC"], [[name, paired.gain_over_seeds(gain)] for name, gain in gains.items()])
+
+    def figure3(self) -> Iterator[str]:
+        yield """## Figure 3: referral
+
+The images with the highest entropy are referred. The intervals come from resampling the test images, as in table 1."""
+        test, ensembles = self._ensembles()
+        judged = {f"M={count}": Scored(mean, test.labels).judged() for count, mean in ensembles.items()}
+        judged[f"M=1, T={VIEWS}"] = _scored(self.model(SKIN, 0), TTA).judged()
         figure, (by_share, by_limit) = charts.panels(2)
-        judged = {name: (entropy(p), p.argmax(axis=1) == test.labels, test.labels) for name, p in found.items()}
         for name, given in judged.items():
             points = figures.referral_by_share(test.boot, *given)
             charts.band(by_share, [point.referred for point in points], [point.accuracy for point in points], name)
@@ -179,72 +208,111 @@ class Study:
         by_share.set(xlabel="share referred", ylabel="accuracy of the rest")
         by_limit.set(xlabel="referred above this entropy")
         by_share.legend()
-        figure.savefig(self.figures / "ge-figure3.png", dpi=110)
+        figure.savefig(self.out / "ge-figure3.png", dpi=110)
+        yield "![Accuracy under referral](ge-figure3.png)"
 
-        def curve(name: str, rows: np.ndarray) -> float:
+        def curve(name: str, rows: Integers) -> float:
             return metrics.referral_by_share(*(v[rows] for v in judged[name]), figures.REFERRED_SHARES)[:, 0].mean()
 
         base, *others = judged
         rows = [[n, paired.judged(test.boot.bounds(lambda i, n=n: curve(n, i) - curve(base, i)))] for n in others]
-        print(table([f"Figure 3, n={len(test.labels)}", f"mean accuracy over the shares, against {base}"], rows))
+        yield table([f"{SKIN}, n={len(test.labels)}", f"mean accuracy over the shares, against {base}"], rows)
 
-    def figure4(self) -> None:
-        figure, all_axes = charts.panels(8, 2.4, across=4)
-        figure.set_figwidth(10.5)
-        sets = {"ultrasound": self.test(BREAST), "skin": self.test(SKIN, every=4)}
-        means = {method: [] for method in METHODS}
-        for row, (title, test) in enumerate(sets.items()):
-            for column, (method, (similarity, probabilities)) in enumerate(self._against_training(test)):
-                right, uncertainty = probabilities.argmax(axis=1) == test.labels, entropy(probabilities)
-                axes = all_axes[4 * row + column]
-                for chosen, marker, label in ((right, ".", "right"), (~right, "x", "wrong")):
-                    axes.scatter(1 - similarity[chosen], uncertainty[chosen], 12, marker=marker, label=label)
-                axes.set(title=f"{method}: {title}", xlabel="cosine distance", ylabel="entropy", ylim=(-0.03, 0.73))
-                means[method].append(test.boot.mean(uncertainty, np.ones(len(right), bool)))
+    def table4(self) -> Iterator[str]:
+        yield """## Table 4: uncertainty against similarity
+
+This is Spearman's correlation between an image's entropy and its similarity to the nearest training image. Lower is
+better."""
+        found = {
+            method: np.array([metrics.spearman(*_against_training(one, method)) for one in self.models(BREAST, method)])
+            for method in METHODS
+        }
+        theirs = dict(zip(METHODS, paper.SPEARMAN, strict=False))
+        rows = [
+            [
+                method,
+                paired.beside(paired.over_seeds(own), theirs.get(method)),
+                paired.gain_over_seeds(own - found[CE], True) if method != CE else "",
+            ]
+            for method, own in found.items()
+        ]
+        yield table([f"{BREAST}, n={len(self.scored(BREAST, CE)[0].labels)}", "Spearman", "against CE"], rows)
+
+    def figure4(self) -> Iterator[str]:
+        yield "## Figure 4: ultrasound models that are shown skin\n\nThe picture is of the first seed."
+        every_fourth = self.model(SKIN, 0).part(Split.TEST).members[::4]
+        sets = {"ultrasound": None, "skin": Images.unknown("skin", every_fourth)}
+        figure, all_axes = charts.panels(len(METHODS), 2.4, across=len(METHODS))
+        figure.set_figwidth(11)
+        rows = []
+        for axes, method in zip(all_axes, METHODS, strict=True):
+            means = []
+            for title, images in sets.items():
+                found = [_against_training(model, method, images) for model in self.models(BREAST, method)]
+                axes.scatter(1 - found[0][0], found[0][1], 6, label=title)
+                means.append(np.array([uncertainty.mean() for _, uncertainty in found]))
+            axes.set(title=method, xlabel="cosine distance", ylim=(-0.03, 0.73))
+            rows.append([method, *map(paired.over_seeds, means), paired.gain_over_seeds(means[1] - means[0])])
+        all_axes[0].set(ylabel="entropy")
         figure.legend(*all_axes[0].get_legend_handles_labels(), loc="outside upper left", ncols=2)
-        figure.savefig(self.figures / "ge-figure4.png", dpi=100)
-        header = ["Figure 4, mean entropy", *(f"{title}, n={len(test.labels)}" for title, test in sets.items())]
-        print(table(header, [[method, *found] for method, found in means.items()]))
+        figure.savefig(self.out / "ge-figure4.png", dpi=100)
+        yield "![Entropy against the distance to the nearest training image](ge-figure4.png)"
+        yield table(["mean entropy", "ultrasound", f"skin, n={len(every_fourth)}", "skin against ultrasound"], rows)
 
-    def _against_training(self, test: Images) -> Iterator[tuple[str, tuple[Floats, Floats]]]:
-        """For each ultrasound model: the images' similarity to its training images, and its probabilities."""
-        training = images(self.data / BREAST, Split.TRAIN)
-        for method, (model, probabilities) in self.methods(BREAST, 0, test).items():
-            yield method, (metrics.nearest_similarity(model.features(test), model.features(training)), probabilities)
+    def _ensembles(self) -> tuple[Images, dict[int, Floats]]:
+        members = [self.model(SKIN, seed) for seed in range(self.scale.members)]
+        test = members[0].part(Split.TEST)
+        each = [model.plain(test) for model in members]
+        return test, {count: np.mean(each[:count], axis=0) for count in paper.ENSEMBLES if count <= len(each)}
 
 
-def _print_table(
-    title: str, test: Images, found: dict[str, tuple[Floats, tuple[float, ...]]], pairs: list[tuple[str, str]]
-) -> None:
+def _scored(model: Model, method: str, views: int = VIEWS, images: Images | None = None) -> Scored:
+    images = images or model.part(Split.TEST)
+    found = model.tta(images, VIEWS)[:, :views].mean(axis=1) if method == TTA else model.plain(images)
+    return Scored(found, images.labels)
+
+
+def _against_training(model: Model, method: str, images: Images | None = None) -> tuple[Floats, Floats]:
+    """Return the images' similarity to the model's training images, and their entropy."""
+    images = images or model.part(Split.TEST)
+    similarity = metrics.nearest_similarity(model.features(images), model.features(model.part(Split.TRAIN)))
+    return similarity, entropy(_scored(model, method, images=images).probabilities)
+
+
+def _listed_shares(model: Model) -> tuple[float, float]:
+    """Return the shares of the right and of the flipped training labels that the run doubts."""
+    training = model.part(Split.TRAIN)
+    examples = [image.example for image in training.members]
+    flipped = training_labels(examples, model.run.record.classes, model.recipe) != training.labels
+    with (model.folder / DOUBTS_FILE).open(newline="") as file:
+        listed = np.isin([example.name for example in examples], [row["image"] for row in csv.DictReader(file)])
+    return listed[~flipped].mean(), listed[flipped].mean() if flipped.any() else np.nan
+
+
+def _seeds_table(
+    title: str, found: dict[str, list[Scored]], theirs: dict[str, tuple[float, ...]], pairs: list[tuple[str, str]]
+) -> str:
+    values = {row: {n: np.array([one.figure(n) for one in seeds]) for n in NAMES} for row, seeds in found.items()}
     rows = [
-        [row, *(f"{paired.figure(test.boot, n, p, test.labels)} *{v:.3f}*" for n, v in zip(NAMES, paper, strict=True))]
-        for row, (p, paper) in found.items()
+        [row, *map(paired.beside, map(paired.over_seeds, own.values()), theirs.get(row, [None] * len(NAMES)))]
+        for row, own in values.items()
     ]
     rows += [
         [
             f"{new} against {old}",
-            *(paired.difference(test.boot, n, found[new][0], found[old][0], test.labels) for n in NAMES),
+            *(paired.gain_over_seeds(values[new][n] - values[old][n], n in paired.LOWER_IS_BETTER) for n in NAMES),
         ]
         for new, old in pairs
     ]
-    print(table([f"{title}, n={len(test.labels)}", *NAMES], rows), flush=True)
+    return table([f"{title}, n={len(next(iter(found.values()))[0].labels)}", *NAMES], rows)
 
 
 def main() -> None:
-    results = [name for name in vars(Study) if name.startswith(("table", "noise", "figure"))]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help=f"the folder that holds {SKIN}/ and {BREAST}/")
-    parser.add_argument("results", nargs="+", choices=results)
-    parser.add_argument("--full", action="store_true", help="the paper's size: 224 px, up to 100 epochs, M=10, T=128")
-    parser.add_argument("--work", type=Path, default=Path("benchmarks/work"))
-    parser.add_argument("--figures", type=Path, default=Path("docs/figures"))
-    arguments = parser.parse_args()
-    logging.basicConfig(level=logging.INFO, format="%(message)s")
-    matplotlib.rcParams.update(charts.STYLE)
-    arguments.figures.mkdir(parents=True, exist_ok=True)
-    study = Study(arguments.data, arguments.work, FULL if arguments.full else SMALL, arguments.figures)
-    for result in arguments.results:
-        getattr(study, result)()
+    arguments = study_arguments(__doc__, f"{SKIN}/ and {BREAST}/", "the paper's recipe: ResNet-18 from scratch, 224 px")
+    study = Study(arguments.data, arguments.work, FULL if arguments.full else SMALL, arguments.out)
+    sections = [study.introduction, study.table3, study.flipped_labels, study.table1, study.table2]
+    sections += [study.figure2, study.figure3, study.table4, study.figure4]
+    write_results(arguments.out / "ge-results.md", sections)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,13 @@
-"""Two models' figures on the same images, and what their difference allows one to say."""
+"""Figures with their intervals, over images or over seeds, and what a paired difference allows one to say."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from scipy import stats
 
 from edge_uq.arrays import Floats, Integers
 from edge_uq.calibration import metrics
-from edge_uq.calibration.evaluation.bootstrap import Bootstrap
+from edge_uq.calibration.evaluation.bootstrap import Bootstrap, Estimate
 
 Metric = Callable[[Floats, Integers], float]
 
@@ -29,6 +30,21 @@ def difference(boot: Bootstrap, name: str, new: Floats, old: Floats, labels: Int
         return METRICS[name](new[rows], labels[rows]) - METRICS[name](old[rows], labels[rows])
 
     return judged(boot.bounds(gain), name in LOWER_IS_BETTER)
+
+
+def over_seeds(values: Sequence[float] | Floats) -> Estimate:
+    """Return the mean of one figure from each seed, with its 95% t-interval."""
+    mean, margin = np.mean(values), stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
+    return Estimate.of(mean, mean - margin, mean + margin, len(values))
+
+
+def gain_over_seeds(differences: Floats, lower_is_better: bool = False) -> str:
+    gain = over_seeds(differences)
+    return judged(np.array([gain.value, gain.low, gain.high]), lower_is_better)
+
+
+def beside(ours: Estimate, paper: float | None) -> str:
+    return str(ours) if paper is None else f"{ours} *{paper:.3f}*"
 
 
 def judged(bounds: Floats, lower_is_better: bool = False) -> str:
