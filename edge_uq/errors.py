@@ -1,6 +1,8 @@
 """The errors that edge-uq raises. Each message names the file, the cause and what to do."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from numbers import Integral
 
 
@@ -49,6 +51,17 @@ class MissingExtraError(EdgeUQError, ImportError):
 
     def __init__(self, module: str, extra: str) -> None:
         super().__init__(f"{module} is not installed; in the edge-uq folder, run: pip install '.[{extra}]'")
+
+
+@contextmanager
+def importing_backend(title: str, module: str, extra: str) -> Iterator[None]:
+    """Tell a back end's library that is missing from one that is broken."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(module, extra) from error
+    except (ImportError, OSError) as error:
+        raise BackendError(f"{title} is installed but does not load: {error}") from error
 
 
 def check_integer(name: str, value: object, minimum: int, maximum: int) -> None:

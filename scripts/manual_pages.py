@@ -21,6 +21,7 @@ OUTSIDE = {
     "CONTRIBUTING.md": "contributing.md",
     "models/reference/MODEL_CARD.md": "model-card.md",
     "LICENSE": "LICENSE.txt",
+    **{f"benchmarks/{path.name}": path.name for kind in ("md", "png") for path in ROOT.glob(f"benchmarks/*.{kind}")},
 }
 _LINK = re.compile(r"(?<=\]\()(?![a-z]+:)[^)#]+")
 

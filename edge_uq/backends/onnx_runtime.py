@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from edge_uq.errors import BackendError, MissingExtraError
+from edge_uq.errors import BackendError, importing_backend
 
 # ONNX Runtime reads this when it is imported. Without it, it stores a device id and sends telemetry.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -16,12 +16,8 @@ CUDA = "CUDAExecutionProvider"
 
 
 def runtime() -> Any:
-    try:
+    with importing_backend("ONNX Runtime", "onnxruntime", "cpu"):
         import onnxruntime
-    except ModuleNotFoundError as error:
-        raise MissingExtraError("onnxruntime", "cpu") from error
-    except (ImportError, OSError) as error:
-        raise BackendError(f"ONNX Runtime is installed but does not load: {error}") from error
     # For a host that imported it before us.
     onnxruntime.disable_telemetry_events()
     return onnxruntime

@@ -14,7 +14,7 @@ from typing import Any
 from edge_uq.backends.protocol import Capacity
 from edge_uq.backends.tensorrt.device import Gpu
 from edge_uq.bundle.manifest import Network
-from edge_uq.errors import BackendError, DeviceMemoryError, MissingExtraError
+from edge_uq.errors import BackendError, DeviceMemoryError, importing_backend
 from edge_uq.imaging.input_spec import InputSpec
 from edge_uq.sampling.methods import DEFAULT_T
 from edge_uq.storage import sha256
@@ -35,12 +35,8 @@ _shortage: deque[str] = deque(maxlen=1)
 
 
 def tensorrt() -> Any:
-    try:
+    with importing_backend("TensorRT", "tensorrt", "tensorrt"):
         import tensorrt
-    except ModuleNotFoundError as error:
-        raise MissingExtraError("tensorrt", "tensorrt") from error
-    except (ImportError, OSError) as error:
-        raise BackendError(f"TensorRT is installed but does not load: {error}") from error
     if not hasattr(tensorrt.IExecutionContext, "set_device_memory"):
         raise BackendError(f"TensorRT {tensorrt.__version__} is too old; edge-uq needs 10.3 or later")
     return tensorrt
