@@ -23,7 +23,7 @@ from edge_uq.training.recipes import GE, Recipe
 from edge_uq.training.runs import DOUBTS_FILE
 
 NAMES = ("ROC-AUC", "ECE", "Brier", "NLL")
-SEEDS = range(3)
+SEEDS = range(5)
 VIEWS = 64
 CE, TTA, MIXUP, PUBLISHED, DEFAULT = "CE", f"CE, TTA {VIEWS}", "mixup", "BSM, beta mixture", "BSM, linear probe"
 # The paper's four come first, in its order.
@@ -231,7 +231,7 @@ better."""
         rows = [
             [
                 method,
-                paired.beside(paired.over_seeds(own), theirs.get(method)),
+                paired.beside(paired.over_seeds(own, lowest=-1), theirs.get(method)),
                 paired.gain_over_seeds(own - found[CE], True) if method != CE else "",
             ]
             for method, own in found.items()
@@ -294,7 +294,13 @@ def _seeds_table(
 ) -> str:
     values = {row: {n: np.array([one.figure(n) for one in seeds]) for n in NAMES} for row, seeds in found.items()}
     rows = [
-        [row, *map(paired.beside, map(paired.over_seeds, own.values()), theirs.get(row, [None] * len(NAMES)))]
+        [
+            row,
+            *(
+                paired.beside(paired.over_seeds(own[name], highest=np.inf if name == "NLL" else 1), figure)
+                for name, figure in zip(NAMES, theirs.get(row, [None] * len(NAMES)), strict=True)
+            ),
+        ]
         for row, own in values.items()
     ]
     rows += [

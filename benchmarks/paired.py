@@ -32,14 +32,14 @@ def difference(boot: Bootstrap, name: str, new: Floats, old: Floats, labels: Int
     return judged(boot.bounds(gain), name in LOWER_IS_BETTER)
 
 
-def over_seeds(values: Sequence[float] | Floats) -> Estimate:
-    """Return the mean of one figure from each seed, with its 95% t-interval."""
+def over_seeds(values: Sequence[float] | Floats, lowest: float = 0, highest: float = 1) -> Estimate:
+    """Return the mean of one figure from each seed, with its 95% t-interval cut to the figure's range."""
     mean, margin = np.mean(values), stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
-    return Estimate.of(mean, mean - margin, mean + margin, len(values))
+    return Estimate.of(mean, max(mean - margin, lowest), min(mean + margin, highest), len(values))
 
 
 def gain_over_seeds(differences: Floats, lower_is_better: bool = False) -> str:
-    gain = over_seeds(differences)
+    gain = over_seeds(differences, -np.inf, np.inf)
     return judged(np.array([gain.value, gain.low, gain.high]), lower_is_better)
 
 

@@ -1,0 +1,127 @@
+"""Scores for a diagnosis that the model has never seen, compared in unseen_diagnoses-results.md."""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+
+import numpy as np
+import paired
+from combalia_models import HOLDS, Models
+from markdown_tables import table, write_results
+from sampled_runs import Images, Model, study_arguments
+from scipy import special
+
+from edge_uq.arrays import Flags, Floats, Integers
+from edge_uq.calibration import metrics
+from edge_uq.calibration.evaluation.bootstrap import Bootstrap
+from edge_uq.calibration.fitting.ood import fit_mahalanobis
+from edge_uq.data.splits import Split
+from edge_uq.decision.mahalanobis import unit_length
+
+SHIPPED = "Mahalanobis"
+_NEIGHBOUR = 20
+
+Score = Callable[[Images], Floats]
+
+
+@cache
+def scores(model: Model) -> dict[str, Score]:
+    """Return the candidates, fitted on the model's training images. Each rises as an image gets less like those."""
+    training = model.part(Split.TRAIN)
+
+    def points(images: Images, power: int = 1) -> Floats:
+        return unit_length(model.features(images) ** power)
+
+    plain, squared = (fit_mahalanobis(points(training, power), training.labels) for power in (1, 2))
+
+    def relative(images: Images) -> Floats:
+        # The background's covariance is that within the classes, which whitening makes I, plus that between them.
+        between = np.cov(plain.centres.T, fweights=np.bincount(training.labels))
+        whitened = (points(images) - plain.origin) @ plain.whitening.T
+        background = np.vecdot(whitened, np.linalg.solve(np.eye(len(between)) + between, whitened.T).T)
+        return plain(points(images)) ** 2 - background
+
+    return {
+        SHIPPED: lambda images: plain(points(images)),
+        "Mahalanobis, squared features": lambda images: squared(points(images, 2)),
+        "relative Mahalanobis": relative,
+        "nearest neighbour": lambda images: -np.sort(points(images) @ points(training).T)[:, -_NEIGHBOUR],
+        "energy": lambda images: -special.logsumexp(model.logits(model.features(images)), axis=1),
+    }
+
+
+def pooled(model: Model, known: Images, unknown: Images) -> tuple[dict[str, Floats], Flags]:
+    """Return each score for both sets, and which images are the unknown ones."""
+    found = {name: np.r_[score(known), score(unknown)] for name, score in scores(model).items()}
+    return found, np.r_[known.labels, unknown.labels] < 0
+
+
+def over_seeds(models: list[Model], split: Split, unknown: Callable[[Model], Images]) -> str:
+    by_seed = [pooled(model, model.part(split), unknown(model)) for model in models]
+    areas = {name: np.array([metrics.auroc(own[name], flags) for own, flags in by_seed]) for name in scores(models[0])}
+    rows = [[name, paired.over_seeds(own), paired.gain_over_seeds(own - areas[SHIPPED])] for name, own in areas.items()]
+    return _table(unknown(models[0]).name, by_seed[0][1], rows)
+
+
+def over_lesions(model: Model, known: Images, unknown: Images) -> str:
+    found, flags = pooled(model, known, unknown)
+    boot = Bootstrap(known.groups + unknown.groups)
+
+    def area(name: str, rows: Integers) -> float:
+        return metrics.auroc(found[name][rows], flags[rows])
+
+    rows = [
+        [
+            name,
+            boot.estimate(lambda i, name=name: area(name, i)),
+            paired.judged(boot.bounds(lambda i, name=name: area(name, i) - area(SHIPPED, i))),
+        ]
+        for name in found
+    ]
+    return _table(unknown.name, flags, rows)
+
+
+def _table(name: str, unknown: Flags, rows: list[list[object]]) -> str:
+    rows[0][-1] = ""
+    return table([f"{unknown.sum()} `{name}`, {(~unknown).sum()} known", "AUROC", f"against {SHIPPED}"], rows)
+
+
+def page(models: Models) -> Iterator[str]:
+    five, seven = models.without_df_and_vasc(), models.without_scc()
+    yield """# Scores for unseen diagnoses
+
+`python benchmarks/unseen_diagnoses.py DATA` writes this page, from the models of
+[Combalia et al.'s tables](combalia-results.md). Each score comes from one plain pass, and is fitted on the training
+images' features at the last layer, scaled to length 1."""
+    yield table(
+        ["score", "is"],
+        [
+            [SHIPPED, "the distance to the nearest class, as in a bundle's lesion distance"],
+            ["Mahalanobis, squared features", "the same, with each feature squared first"],
+            ["relative Mahalanobis", "its square, less that of the distance to all the training images"],
+            ["nearest neighbour", f"the cosine distance to the {_NEIGHBOUR}th nearest training image"],
+            ["energy", "the negated log-sum-exp of the logits"],
+        ],
+    )
+    yield """## Choosing
+
+The known images are the five-class models' calibration images. The 95% intervals are over seeds."""
+    yield over_seeds(five, Split.CALIBRATION, lambda model: model.left_out("df"))
+    yield "## Confirming\n\nThe known images are test images. For `vasc`, the intervals are over seeds."
+    yield over_seeds(five, Split.TEST, lambda model: model.left_out("vasc"))
+    yield "The other tables are for the seven-class model, and their intervals come from resampling lesions."
+    test, outside = seven.part(Split.TEST), [seven.left_out("scc"), models.other_diagnoses()]
+    yield from (over_lesions(seven, test, unknown) for unknown in outside)
+    yield """Both of those come from MILK10k alone, so a score can also gain by telling its cameras from the others.
+Against MILK10k's own test images, it cannot."""
+    own = np.flatnonzero([image.example.name.startswith("milk10k/") for image in test.members])
+    milk10k = Images("milk10k-test", [test.members[row] for row in own], test.labels[own])
+    yield from (over_lesions(seven, milk10k, unknown) for unknown in outside)
+
+
+def main() -> None:
+    arguments = study_arguments(__doc__, HOLDS)
+    write_results(arguments.out / "unseen_diagnoses-results.md", [lambda: page(Models(arguments.data, arguments.work))])
+
+
+if __name__ == "__main__":
+    main()
