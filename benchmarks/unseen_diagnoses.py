@@ -17,7 +17,7 @@ from edge_uq.calibration.fitting.ood import fit_mahalanobis
 from edge_uq.data.splits import Split
 from edge_uq.decision.mahalanobis import unit_length
 
-SHIPPED = "Mahalanobis"
+BASELINE, SQUARED = "Mahalanobis", "Mahalanobis, squared features"
 _NEIGHBOUR = 20
 
 Score = Callable[[Images], Floats]
@@ -41,8 +41,8 @@ def scores(model: Model) -> dict[str, Score]:
         return plain(points(images)) ** 2 - background
 
     return {
-        SHIPPED: lambda images: plain(points(images)),
-        "Mahalanobis, squared features": lambda images: squared(points(images, 2)),
+        BASELINE: lambda images: plain(points(images)),
+        SQUARED: lambda images: squared(points(images, 2)),
         "relative Mahalanobis": relative,
         "nearest neighbour": lambda images: -np.sort(points(images) @ points(training).T)[:, -_NEIGHBOUR],
         "energy": lambda images: -special.logsumexp(model.logits(model.features(images)), axis=1),
@@ -58,7 +58,9 @@ def pooled(model: Model, known: Images, unknown: Images) -> tuple[dict[str, Floa
 def over_seeds(models: list[Model], split: Split, unknown: Callable[[Model], Images]) -> str:
     by_seed = [pooled(model, model.part(split), unknown(model)) for model in models]
     areas = {name: np.array([metrics.auroc(own[name], flags) for own, flags in by_seed]) for name in scores(models[0])}
-    rows = [[name, paired.over_seeds(own), paired.gain_over_seeds(own - areas[SHIPPED])] for name, own in areas.items()]
+    rows = [
+        [name, paired.over_seeds(own), paired.gain_over_seeds(own - areas[BASELINE])] for name, own in areas.items()
+    ]
     return _table(unknown(models[0]).name, by_seed[0][1], rows)
 
 
@@ -73,7 +75,7 @@ def over_lesions(model: Model, known: Images, unknown: Images) -> str:
         [
             name,
             boot.estimate(lambda i, name=name: area(name, i)),
-            paired.judged(boot.bounds(lambda i, name=name: area(name, i) - area(SHIPPED, i))),
+            paired.judged(boot.bounds(lambda i, name=name: area(name, i) - area(BASELINE, i))),
         ]
         for name in found
     ]
@@ -82,7 +84,7 @@ def over_lesions(model: Model, known: Images, unknown: Images) -> str:
 
 def _table(name: str, unknown: Flags, rows: list[list[object]]) -> str:
     rows[0][-1] = ""
-    return table([f"{unknown.sum()} `{name}`, {(~unknown).sum()} known", "AUROC", f"against {SHIPPED}"], rows)
+    return table([f"{unknown.sum()} `{name}`, {(~unknown).sum()} known", "AUROC", f"against {BASELINE}"], rows)
 
 
 def page(models: Models) -> Iterator[str]:
@@ -95,9 +97,9 @@ images' features at the last layer, scaled to length 1."""
     yield table(
         ["score", "is"],
         [
-            [SHIPPED, "the distance to the nearest class, as in a bundle's lesion distance"],
-            ["Mahalanobis, squared features", "the same, with each feature squared first"],
-            ["relative Mahalanobis", "its square, less that of the distance to all the training images"],
+            [BASELINE, "the distance to the nearest class"],
+            [SQUARED, "the same with each feature squared first, which is a bundle's lesion distance"],
+            ["relative Mahalanobis", "the squared distance to the nearest class, less that to all the training images"],
             ["nearest neighbour", f"the cosine distance to the {_NEIGHBOUR}th nearest training image"],
             ["energy", "the negated log-sum-exp of the logits"],
         ],

@@ -1,7 +1,7 @@
 """Fitting the out-of-distribution distances."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import linalg
@@ -83,7 +83,10 @@ class InDistributionFeatures:
         fitted = {}
         for name, distance in DISTANCES.items():
             if not (kept and distance.per_class):
-                fitted[name] = fit_mahalanobis(distance.points(features, statistics), labels * distance.per_class)
+                # Squaring stresses the strongest activations, which tell unseen diagnoses best. It would lose a sign.
+                squared = distance.of == "features" and bool(features.min() >= 0)
+                points = distance.points(features, statistics, squared)
+                fitted[name] = replace(fit_mahalanobis(points, labels * distance.per_class), squared=squared)
             elif name in kept.fitted:
                 fitted[name] = kept.fitted[name]
         return Distances(fitted)

@@ -21,6 +21,8 @@ class Mahalanobis:
     """(D, D), lower triangular: the inverse of the covariance's Cholesky factor."""
     centres: Floats
     """(K, D), whitened."""
+    squared: bool = False
+    """Whether it was fitted on points that were made from squared features."""
 
     def __call__(self, points: Floats) -> Floats:
         """Return (...): the distance from each of (..., D) points to its nearest centre."""
@@ -34,11 +36,12 @@ class Mahalanobis:
 
     def tensors(self, name: str) -> dict[str, Floats]:
         triangle = self.whitening[np.tri(len(self.origin), dtype=bool)]
-        return {f"{name}.origin": self.origin, f"{name}.whitening": triangle, f"{name}.centres": self.centres}
+        tensors = {f"{name}.origin": self.origin, f"{name}.whitening": triangle, f"{name}.centres": self.centres}
+        return tensors | ({f"{name}.squared": np.ones(1, np.float32)} if self.squared else {})
 
     @classmethod
     def from_tensors(cls, tensors: dict[str, Floats], name: str) -> "Mahalanobis":
         origin = tensors[f"{name}.origin"]
         whitening = np.zeros((len(origin), len(origin)), np.float32)
         whitening[np.tri(len(origin), dtype=bool)] = tensors[f"{name}.whitening"]
-        return cls(origin, whitening, tensors[f"{name}.centres"])
+        return cls(origin, whitening, tensors[f"{name}.centres"], f"{name}.squared" in tensors)

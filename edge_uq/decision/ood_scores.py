@@ -41,9 +41,10 @@ class Distance(OodScore):
     per_class: bool = False
     """Whether each class has a centre of its own. Fitting it then needs labels."""
 
-    def points(self, features: Floats, statistics: Floats) -> Floats:
+    def points(self, features: Floats, statistics: Floats, squared: bool = False) -> Floats:
         """Return the (..., D) vectors that it measures."""
         vectors = features if self.of == "features" else statistics
+        vectors = np.square(vectors) if squared else vectors
         return unit_length(vectors) if self.normalised else vectors
 
 
@@ -85,7 +86,9 @@ class Distances:
             starts = range(0, len(features), _AT_ONCE)
             parts = [self.scores(features[at : at + _AT_ONCE], statistics[at : at + _AT_ONCE]) for at in starts]
             return {name: np.concatenate([part[name] for part in parts]) for name in self.fitted}
-        return {name: one(DISTANCES[name].points(features, statistics)) for name, one in self.fitted.items()}
+        return {
+            name: one(DISTANCES[name].points(features, statistics, one.squared)) for name, one in self.fitted.items()
+        }
 
     def tensors(self) -> dict[str, Floats]:
         return {key: array for name, one in self.fitted.items() for key, array in one.tensors(name).items()}

@@ -140,6 +140,7 @@ def _measures(op: Builder, samples: str, mean: str, count: int) -> dict[str, str
 
 
 def _distance(op: Builder, distance: Mahalanobis, point: str, normalised: bool) -> str:
+    point = op("Mul", point, point) if distance.squared else point
     point = op("Div", point, op("Max", op("ReduceL2", point), 1e-12)) if normalised else point
     whitened = op("MatMul", op("Sub", point, distance.origin[None]), distance.whitening.T)
     return op("ReduceMin", op("ReduceL2", op("Sub", whitened, distance.centres), [1], keepdims=0))

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from scipy import spatial, special
 from sklearn.covariance import LedoitWolf
+from sklearn.preprocessing import normalize
 
 from edge_uq import Method, UsageError
 from edge_uq.calibration import conformal, samples
@@ -14,6 +15,7 @@ from edge_uq.calibration.fitting.scaling import fit_scaling
 from edge_uq.calibration.outputs import DatasetOutputs
 from edge_uq.decision import thresholds
 from edge_uq.decision.mahalanobis import Mahalanobis
+from edge_uq.decision.ood_scores import Distances
 from edge_uq.decision.thresholds import Policy
 
 PRIOR = np.array([0.2, 0.1, 0.7])
@@ -86,6 +88,17 @@ def test_mahalanobis_agrees_with_scipy_after_storage():
     expected = spatial.distance.cdist(points, centres, "mahalanobis", VI=precision).min(axis=1)
     stored = Mahalanobis.from_tensors(fit_mahalanobis(points, labels).tensors("x"), "x")
     assert stored(points) == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize(("lowest", "power"), [(0, 2), (-0.1, 1)])
+def test_the_lesion_distance_squares_features_that_have_no_sign_to_lose(lowest, power):
+    features, new = np.random.default_rng(0).uniform(lowest, 1, (2, 200, 6))
+    labels, outputs = np.arange(200) % 2, DatasetOutputs({}, features, features, np.ones(200))
+    stored = Distances.from_tensors(InDistributionFeatures(outputs, outputs, labels, np.arange(200)).fit().tensors())
+    by_hand = fit_mahalanobis(np.tile(normalize(features**power), (2, 1)), np.tile(labels, 2))
+    found = stored.scores(new, new)
+    assert found["lesion"] == pytest.approx(by_hand(normalize(new**power)), rel=1e-3)
+    assert found["image"] == pytest.approx(fit_mahalanobis(np.tile(features, (2, 1)), np.zeros(400))(new), rel=1e-3)
 
 
 def test_limits_from_held_out_scores_do_not_flag_new_images_wholesale():

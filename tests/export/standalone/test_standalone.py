@@ -1,5 +1,6 @@
 import json
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import cv2
@@ -12,6 +13,7 @@ from edge_uq import Predictor, Verdict
 from edge_uq.backends.onnx_runtime import CPU, open_session, runtime
 from edge_uq.backends.tensorrt.builder import logger as tensorrt_logger
 from edge_uq.calibration.fitting.recalibrate import calibrate
+from edge_uq.decision.ood_scores import Distances
 from edge_uq.errors import ExportError
 from edge_uq.export import write_standalone
 from edge_uq.export.standalone import framing_graph, self_test
@@ -69,6 +71,15 @@ def test_it_gives_the_runtimes_whole_answer(bundle, tmp_path, method, T):
     assert {"glare", "blurred", "too-dark", "too-bright", "low-resolution", "unfamiliar-shape"} <= met
     onnx.checker.check_model(tmp_path / "one.onnx", full_check=True)
     assert [path.name for path in tmp_path.iterdir()] == ["one.onnx"]
+
+
+def test_it_squares_the_features_where_the_runtime_does(bundle, tmp_path):
+    calibration, distances = bundle.calibration("cpu")
+    squared = Distances(distances.fitted | {"lesion": replace(distances.fitted["lesion"], squared=True)})
+    (tmp_path / "copy").mkdir()
+    bundle.copy_to(tmp_path / "copy", "copy").with_calibration("cpu", calibration, squared).seal(bundle.seen())
+    first = assert_as_the_runtime(tmp_path / "copy", tmp_path / "one.onnx", "single", 1)[0]
+    assert first.ood_scores["lesion"] > 2 * Predictor(bundle.folder, "cpu").predict(IMAGES[0]).ood_scores["lesion"]
 
 
 def test_a_new_cameras_bundle_and_a_parzen_threshold_refer_in_it_too(bundle, tmp_path):
