@@ -32,5 +32,5 @@ nav:
   - Making a model: [data.md, training.md, own-models.md, calibration.md, new-camera.md, evaluation.md]
   - Using it: [inference.md, explanations.md, monitoring.md, embedding.md, live.md, service.md, standalone.md, engines.md, jetson.md]
   - Reference: [commands.md, api.md, formats.md, glossary.md, changelog.md]
-  - Evidence: [model-card.md, performance.md, papers.md]
+  - Evidence: [model-card.md, performance.md, papers.md, combalia-results.md, unseen_diagnoses-results.md, ge-results.md]
   - Contributing: [contributing.md, architecture.md, development.md]

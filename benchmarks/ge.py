@@ -23,7 +23,8 @@ from edge_uq.training.recipes import GE, Recipe
 from edge_uq.training.runs import DOUBTS_FILE
 
 NAMES = ("ROC-AUC", "ECE", "Brier", "NLL")
-SEEDS = range(5)
+SEEDS = {SKIN: 5, BREAST: 3}
+_FIGURE2_SEEDS = 3
 VIEWS = 64
 CE, TTA, MIXUP, PUBLISHED, DEFAULT = "CE", f"CE, TTA {VIEWS}", "mixup", "BSM, beta mixture", "BSM, linear probe"
 # The paper's four come first, in its order.
@@ -103,7 +104,7 @@ class Study:
         return Model(self.data / name, folder, recipe)
 
     def models(self, name: str, method: str = CE, **choices: float) -> list[Model]:
-        return [self.model(name, seed, **METHODS[method], **choices) for seed in SEEDS]
+        return [self.model(name, seed, **METHODS[method], **choices) for seed in range(SEEDS[name])]
 
     def scored(self, name: str, method: str, noise: float = 0) -> list[Scored]:
         return [_scored(model, method) for model in self.models(name, method, noise=noise)]
@@ -120,10 +121,10 @@ Each model is `{recipe.arch}` at {recipe.size} px, trained with the paper's augm
 on skin images, or {epochs[BREAST]} on ultrasound. Probabilities are raw. The paper's figures are in *italics*, and
 CE is cross-entropy.
 
-Unless a section says otherwise, a figure is the mean of {len(SEEDS)} seeds with its 95% t-interval. A seed sets the
-last layer's first weights, the batches and the views. Under label noise it also sets the split and which training
-labels are flipped. A difference is paired by seed, and is "inconclusive" where its interval includes zero. These
-intervals do not cover the choice of test images."""
+Unless a section says otherwise, a figure is the mean of {SEEDS[SKIN]} seeds for skin, or {SEEDS[BREAST]} for
+ultrasound, with its 95% t-interval. A seed sets the last layer's first weights, the batches and the views. Under label
+noise it also sets the split and which training labels are flipped. A difference is paired by seed, and is
+"inconclusive" where its interval includes zero. These intervals do not cover the choice of test images."""
 
     def table3(self) -> Iterator[str]:
         yield "## Table 3: calibration and label noise"
@@ -174,13 +175,14 @@ M models are averaged. There is one ensemble of each size, so these intervals co
         yield _seeds_table(SKIN, found, dict(zip(found, paper.DROPOUT.values(), strict=True)), [(f"D={most}", "D=1")])
 
     def figure2(self) -> Iterator[str]:
-        yield """## Figure 2: AUC against the number of views
+        yield f"""## Figure 2: AUC against the number of views
 
-T=0 is the plain image. The probability is the chance that an augmentation is applied, in training and in testing."""
+T=0 is the plain image. The probability is the chance that an augmentation is applied, in training and in testing.
+Each curve is the mean of {_FIGURE2_SEEDS} seeds."""
         figure, (axes,) = charts.panels(1)
         steps, areas = (0, 1, 4, 8, 16, 32, VIEWS), {}
         for probability in (0.5, 0.9):
-            models = self.models(SKIN, probability=probability)
+            models = self.models(SKIN, probability=probability)[:_FIGURE2_SEEDS]
             by_step = [[_scored(one, TTA if t else CE, t).figure("ROC-AUC") for one in models] for t in steps]
             areas[probability] = np.array(by_step)
             charts.band(axes, range(len(steps)), list(map(paired.over_seeds, by_step)), f"probability {probability}")
