@@ -12,8 +12,7 @@ from sampled_runs import Images, Model, study_arguments
 
 from edge_uq.arrays import Floats, Integers
 from edge_uq.calibration import metrics
-from edge_uq.calibration.evaluation import charts, figures
-from edge_uq.calibration.evaluation.bootstrap import Bootstrap
+from edge_uq.calibration.evaluation import charts
 from edge_uq.calibration.fitting.parzen import parzen_threshold
 from edge_uq.data.splits import Split
 from edge_uq.decision.ood_scores import MEASURES, uncertainty_scores
@@ -29,6 +28,7 @@ PAPER_TABLE4 = {
 }
 PAPER_CONTROL = 0.550
 _ACCURACY = "balanced accuracy"
+_REFERRED = np.arange(8) / 10
 
 
 @dataclass(frozen=True)
@@ -49,64 +49,52 @@ class Study:
         return {"single": model.plain(images)} | {m: p.mean(axis=1) for m, p in self.samples(model, images).items()}
 
     def introduction(self) -> Iterator[str]:
-        seven, five = self.models.without_scc(), self.models.without_df_and_vasc()[0]
+        seven, five = self.models.without_scc()[0].recipe, self.models.without_df_and_vasc()[0].recipe
         yield f"""# Combalia et al.: results
 
 `python benchmarks/combalia.py DATA` writes this page, where `DATA` is
-[the folder of real images](../docs/development.md#real-images). [The papers](../docs/papers.md) says what follows
-from it. The models have the recipe `{seven.recipe.name}`, and take T={self.T} samples. Probabilities are raw, and
-the paper's figures are in *italics*. A difference is paired, and is "inconclusive" where its interval includes
-zero."""
-        rows = [
-            ["seven classes", "`dermoscopy/` without `scc`", seven.recipe.epochs, 1, "resampling the test lesions"],
-            ["five classes", "its `ham10000/` without `df` and `vasc`", five.recipe.epochs, len(SEEDS), "the seeds"],
-        ]
-        yield table(["model", "data", "epochs", "seeds", "95% intervals come from"], rows)
+[the folder of real images](../docs/development.md#real-images).
+[The papers](../docs/papers.md) says what follows from it.
+
+The models have the recipe `{seven.name}`, and take T={self.T} samples. Those of seven classes learn from `dermoscopy/`
+without `scc`, for {seven.epochs} epochs. Those of five learn from its `ham10000/` without `df` and `vasc`, for
+{five.epochs} epochs. Probabilities are raw, and the paper's figures are in *italics*.
+
+A figure is the mean of {len(SEEDS)} seeds on one split, with its 95% t-interval, which does not cover the choice of
+test images. A difference is paired by seed, and is "inconclusive" where its interval includes zero."""
 
     def table1(self) -> Iterator[str]:
         yield "## Table 1: balanced accuracy by method"
-        test = (seven := self.models.without_scc()).part(Split.TEST)
-        means, by_seed = self.means(seven, test), []
-        for model in self.models.without_df_and_vasc():
-            own = model.part(Split.TEST)
-            by_seed.append([paired.METRICS[_ACCURACY](p, own.labels) for p in self.means(model, own).values()])
-        five = dict(zip(means, np.transpose(by_seed), strict=True))
-        rows = [
-            [
-                method,
-                f"{paired.figure(test.boot, _ACCURACY, means[method], test.labels)} *{theirs:.2f}*",
-                paired.difference(test.boot, _ACCURACY, means[method], means["single"], test.labels) * sampled,
-                paired.over_seeds(five[method]),
-                paired.gain_over_seeds(five[method] - five["single"]) * sampled,
+        for title, models in (("seven", self.models.without_scc()), ("five", self.models.without_df_and_vasc())):
+            test, accuracy = models[0].part(Split.TEST), paired.METRICS[_ACCURACY]
+            by_seed = [[accuracy(mean, test.labels) for mean in self.means(one, test).values()] for one in models]
+            found = dict(zip(PAPER_TABLE1, np.transpose(by_seed), strict=True))
+            rows = [
+                [
+                    method,
+                    paired.beside(paired.over_seeds(own), PAPER_TABLE1[method] if title == "seven" else None),
+                    paired.gain_over_seeds(own - found["single"]) if method != "single" else "",
+                ]
+                for method, own in found.items()
             ]
-            for method, theirs in PAPER_TABLE1.items()
-            for sampled in [method != "single"]
-        ]
-        header = [f"seven classes, n={len(test.labels)}", "against single", f"five classes, n={len(own.labels)}"]
-        yield table(["method", *header, "against single"], rows)
+            yield table([f"{title} classes, n={len(test.labels)}", _ACCURACY, "against single"], rows)
 
     def figure2(self) -> Iterator[str]:
         yield "## Figure 2: referring uncertain images\n\nThese are for the seven classes."
-        test = (model := self.models.without_scc()).part(Split.TEST)
+        test = (models := self.models.without_scc())[0].part(Split.TEST)
         figure, all_axes = charts.panels(3)
         rows = []
-        for axes, (method, samples) in zip(all_axes, self.samples(model, test).items(), strict=True):
-            right = samples.mean(axis=1).argmax(axis=1) == test.labels
-            rows.append([method])
-            for measure, score in uncertainty_scores(samples).items():
-                points = figures.referral_by_share(test.boot, score, right, test.labels)[:8]
-                charts.band(axes, [p.referred for p in points], [p.balanced_accuracy for p in points], measure)
-
-                def gain(i: Integers, score: Floats = score, right: Floats = right) -> float:
-                    curve = metrics.referral_by_share(score[i], right[i], test.labels[i], np.array([0, 0.2]))
-                    return curve[1, 1] - curve[0, 1]
-
-                rows[-1].append(paired.judged(test.boot.bounds(gain)))
+        for axes, method in zip(all_axes, METHODS, strict=True):
+            by_seed = np.array([_referral(self.samples(model, test)[method], test.labels) for model in models])
+            by_measure = dict(zip(MEASURES, by_seed.transpose(1, 2, 0), strict=True))
+            for measure, curve in by_measure.items():
+                charts.band(axes, _REFERRED, list(map(paired.over_seeds, curve)), measure)
+            rows.append([method, *(paired.gain_over_seeds(curve[2] - curve[0]) for curve in by_measure.values())])
             axes.set(title=method, xlabel="share referred", ylabel="balanced accuracy of the rest", ylim=(0.6, 1.01))
         all_axes[0].legend()
         figure.savefig(self.out / "combalia-figure2.png", dpi=100)
         yield "![Balanced accuracy against the share referred](combalia-figure2.png)"
-        yield table([f"gain from referring 20%, n={len(test.labels)}", *MEASURES], rows)
+        yield table([f"gain from referring {_REFERRED[2]:.0%}, n={len(test.labels)}", *MEASURES], rows)
 
     def table3(self) -> Iterator[str]:
         yield "## Table 3: unseen diagnoses\n\nThis is each measure's AUROC for `df` and `vasc` against the rest."
@@ -128,27 +116,43 @@ zero."""
 unknown above the score at which the Parzen-window densities of the calibration images and of all the test images
 cross; no test label is used for that. The balanced accuracy is over the seven classes and the unknown one. The
 control calls nothing unknown."""
-        model = self.models.without_scc()
-        sets = model.part(Split.TEST), model.left_out("scc"), self.models.other_diagnoses()
-        extra = len(model.run.record.classes)
-        labels = np.concatenate([one.labels for one in sets]) % (extra + 1)
-        boot, unknown = Bootstrap([group for one in sets for group in one.groups]), labels == extra
-
-        def accuracy(answers: Integers) -> object:
-            return boot.estimate(lambda i: metrics.balanced_accuracy(answers[i] == labels[i], labels[i]))
-
-        rows, familiar = [], self.samples(model, model.part(Split.CALIBRATION))
-        for method, samples in self.samples(model, *sets).items():
-            answers, usual = samples.mean(axis=1).argmax(axis=1), uncertainty_scores(familiar[method])
-            for (measure, score), theirs in zip(uncertainty_scores(samples).items(), PAPER_TABLE4[method], strict=True):
-                threshold = parzen_threshold(usual[measure], score)
-                called = score > (np.inf if threshold is None else threshold)
-                area = boot.estimate(lambda i, score=score: metrics.auroc(score[i], unknown[i]))
-                ours = accuracy(np.where(called, extra, answers)), area
-                rows.append([method, measure, *map(paired.beside, ours, theirs), f"{called.mean():.0%}"])
-        rows.append(["control", "", paired.beside(accuracy(answers), PAPER_CONTROL), "", "0%"])
+        models = self.models.without_scc()
+        sets = models[0].part(Split.TEST), models[0].left_out("scc"), self.models.other_diagnoses()
+        labels = np.concatenate([one.labels for one in sets])
+        unknown, by_seed, controls = labels < 0, [], []
+        for model in models:
+            familiar, samples = self.samples(model, model.part(Split.CALIBRATION)), self.samples(model, *sets)
+            by_seed.append([_with_unknown_class(familiar[method], samples[method], labels) for method in METHODS])
+            controls.append(_accuracy_with_unknown(samples["both"].mean(axis=1).argmax(axis=1), labels))
+        rows = [
+            [method, measure, *map(paired.beside, map(paired.over_seeds, own), (*theirs, None))]
+            for method, by_measure in zip(METHODS, np.moveaxis(by_seed, 0, -1), strict=True)
+            for measure, own, theirs in zip(MEASURES, by_measure, PAPER_TABLE4[method], strict=True)
+        ]
+        rows.append(["control", "", paired.beside(paired.over_seeds(controls), PAPER_CONTROL), "", ""])
         title = f"{(~unknown).sum()} known, {unknown.sum()} unknown"
-        yield table([title, "measure", _ACCURACY, "AUROC for the unknown class", "called unknown"], rows)
+        yield table([title, "measure", _ACCURACY, "AUROC for the unknown class", "share called unknown"], rows)
+
+
+def _referral(samples: Floats, labels: Integers) -> list[Floats]:
+    """Return, for each measure, the balanced accuracy of the images that are left at each referred share."""
+    right = samples.mean(axis=1).argmax(axis=1) == labels
+    return [metrics.referral_by_share(s, right, labels, _REFERRED)[:, 1] for s in uncertainty_scores(samples).values()]
+
+
+def _with_unknown_class(familiar: Floats, samples: Floats, labels: Integers) -> list[tuple[float, float, float]]:
+    """Return, for each measure, the balanced accuracy, the AUROC and the share that is called unknown."""
+    answers, usual, found = samples.mean(axis=1).argmax(axis=1), uncertainty_scores(familiar), []
+    for measure, score in uncertainty_scores(samples).items():
+        threshold = parzen_threshold(usual[measure], score)
+        called = score > (np.inf if threshold is None else threshold)
+        accuracy = _accuracy_with_unknown(np.where(called, -1, answers), labels)
+        found.append((accuracy, metrics.auroc(score, labels < 0), called.mean()))
+    return found
+
+
+def _accuracy_with_unknown(answers: Integers, labels: Integers) -> float:
+    return metrics.balanced_accuracy(answers == labels, labels + 1)
 
 
 def main() -> None:

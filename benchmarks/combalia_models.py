@@ -18,16 +18,17 @@ class Models:
     work: Path
     full: bool = False
 
-    def without_scc(self) -> Model:
-        return self._model("dermoscopy", "without-scc", excluded_classes=["scc"])
+    def without_scc(self) -> list[Model]:
+        return self._models("dermoscopy", ["scc"])
 
     def without_df_and_vasc(self) -> list[Model]:
-        choices = {"excluded_classes": ["df", "vasc"], "epochs": None if self.full else _FIVE_CLASS_EPOCHS}
-        return [self._model("dermoscopy/ham10000", f"without-df-vasc-{s}", seed=s, **choices) for s in SEEDS]
+        return self._models("dermoscopy/ham10000", ["df", "vasc"], None if self.full else _FIVE_CLASS_EPOCHS)
 
     def other_diagnoses(self) -> Images:
         return Images.unknown("other-diagnoses", all_images(self.data / "other-diagnoses"))
 
-    def _model(self, data: str, name: str, **choices: object) -> Model:
+    def _models(self, data: str, left_out: list[str], epochs: int | None = None) -> list[Model]:
         recipe = COMBALIA if self.full else WHOLE_FRAME.changed(bfloat16=True)
-        return Model(self.data / data, self.work / (name + "-full" * self.full), recipe.changed(**choices))
+        recipe = recipe.changed(excluded_classes=left_out, epochs=epochs)
+        name = "-".join(left_out) + "-full" * self.full
+        return [Model(self.data / data, self.work / f"without-{name}-{s}", recipe.changed(seed=s)) for s in SEEDS]

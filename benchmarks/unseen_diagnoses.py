@@ -10,9 +10,8 @@ from markdown_tables import table, write_results
 from sampled_runs import Images, Model, study_arguments
 from scipy import special
 
-from edge_uq.arrays import Flags, Floats, Integers
+from edge_uq.arrays import Floats
 from edge_uq.calibration import metrics
-from edge_uq.calibration.evaluation.bootstrap import Bootstrap
 from edge_uq.calibration.fitting.ood import fit_mahalanobis
 from edge_uq.data.splits import Split
 from edge_uq.decision.mahalanobis import unit_length
@@ -49,42 +48,15 @@ def scores(model: Model) -> dict[str, Score]:
     }
 
 
-def pooled(model: Model, known: Images, unknown: Images) -> tuple[dict[str, Floats], Flags]:
-    """Return each score for both sets, and which images are the unknown ones."""
-    found = {name: np.r_[score(known), score(unknown)] for name, score in scores(model).items()}
-    return found, np.r_[known.labels, unknown.labels] < 0
-
-
-def over_seeds(models: list[Model], split: Split, unknown: Callable[[Model], Images]) -> str:
-    by_seed = [pooled(model, model.part(split), unknown(model)) for model in models]
-    areas = {name: np.array([metrics.auroc(own[name], flags) for own, flags in by_seed]) for name in scores(models[0])}
+def compared(models: list[Model], known: Images, unknown: Images) -> str:
+    flags = np.r_[known.labels, unknown.labels] < 0
+    by_seed = [[metrics.auroc(np.r_[one(known), one(unknown)], flags) for one in scores(m).values()] for m in models]
+    areas = dict(zip(scores(models[0]), np.transpose(by_seed), strict=True))
     rows = [
-        [name, paired.over_seeds(own), paired.gain_over_seeds(own - areas[BASELINE])] for name, own in areas.items()
+        [name, paired.over_seeds(own), paired.gain_over_seeds(own - areas[BASELINE]) if name != BASELINE else ""]
+        for name, own in areas.items()
     ]
-    return _table(unknown(models[0]).name, by_seed[0][1], rows)
-
-
-def over_lesions(model: Model, known: Images, unknown: Images) -> str:
-    found, flags = pooled(model, known, unknown)
-    boot = Bootstrap(known.groups + unknown.groups)
-
-    def area(name: str, rows: Integers) -> float:
-        return metrics.auroc(found[name][rows], flags[rows])
-
-    rows = [
-        [
-            name,
-            boot.estimate(lambda i, name=name: area(name, i)),
-            paired.judged(boot.bounds(lambda i, name=name: area(name, i) - area(BASELINE, i))),
-        ]
-        for name in found
-    ]
-    return _table(unknown.name, flags, rows)
-
-
-def _table(name: str, unknown: Flags, rows: list[list[object]]) -> str:
-    rows[0][-1] = ""
-    return table([f"{unknown.sum()} `{name}`, {(~unknown).sum()} known", "AUROC", f"against {BASELINE}"], rows)
+    return table([f"{flags.sum()} `{unknown.name}`, {(~flags).sum()} known", "AUROC", f"against {BASELINE}"], rows)
 
 
 def page(models: Models) -> Iterator[str]:
@@ -92,8 +64,8 @@ def page(models: Models) -> Iterator[str]:
     yield """# Scores for unseen diagnoses
 
 `python benchmarks/unseen_diagnoses.py DATA` writes this page, from the models of
-[Combalia et al.'s tables](combalia-results.md). Each score comes from one plain pass, and is fitted on the training
-images' features at the last layer, scaled to length 1."""
+[Combalia et al.'s tables](combalia-results.md) and with the same intervals over seeds. Each score comes from one
+plain pass. The distances are fitted on the training images' features at the last layer, scaled to length 1."""
     yield table(
         ["score", "is"],
         [
@@ -104,20 +76,17 @@ images' features at the last layer, scaled to length 1."""
             ["energy", "the negated log-sum-exp of the logits"],
         ],
     )
-    yield """## Choosing
-
-The known images are the five-class models' calibration images. The 95% intervals are over seeds."""
-    yield over_seeds(five, Split.CALIBRATION, lambda model: model.left_out("df"))
-    yield "## Confirming\n\nThe known images are test images. For `vasc`, the intervals are over seeds."
-    yield over_seeds(five, Split.TEST, lambda model: model.left_out("vasc"))
-    yield "The other tables are for the seven-class model, and their intervals come from resampling lesions."
-    test, outside = seven.part(Split.TEST), [seven.left_out("scc"), models.other_diagnoses()]
-    yield from (over_lesions(seven, test, unknown) for unknown in outside)
-    yield """Both of those come from MILK10k alone, so a score can also gain by telling its cameras from the others.
+    yield "## Choosing\n\nThe known images are the five-class models' calibration images."
+    yield compared(five, five[0].part(Split.CALIBRATION), five[0].left_out("df"))
+    yield "## Confirming\n\nThe known images are test images: of the five classes for `vasc`, and else of the seven."
+    yield compared(five, five[0].part(Split.TEST), five[0].left_out("vasc"))
+    test, outside = seven[0].part(Split.TEST), [seven[0].left_out("scc"), models.other_diagnoses()]
+    yield from (compared(seven, test, unknown) for unknown in outside)
+    yield """Those two sets come from MILK10k alone, so a score can also gain by telling its cameras from the others.
 Against MILK10k's own test images, it cannot."""
     own = np.flatnonzero([image.example.name.startswith("milk10k/") for image in test.members])
     milk10k = Images("milk10k-test", [test.members[row] for row in own], test.labels[own])
-    yield from (over_lesions(seven, milk10k, unknown) for unknown in outside)
+    yield from (compared(seven, milk10k, unknown) for unknown in outside)
 
 
 def main() -> None:
