@@ -124,11 +124,14 @@ class Trainer:
         logits = self._logits(images, plain_view(self.recipe.views))
         return -special.log_softmax(logits, axis=1)[np.arange(len(images)), images.labels], logits.argmax(axis=1)
 
-    def doubts(self) -> Floats:
-        """Return (N,): each training label's weight w, which is the chance that it is wrong."""
+    def doubts(self, each: Floats | None = None) -> Floats:
+        """Return (N,): each training label's weight w, which is the chance that it is wrong.
+
+        `each` is the training images' losses from `assess`, if the caller has them already.
+        """
         labels = self.train.labels
         if self.recipe.noise_model == "beta-mixture":
-            each, _ = self.assess(self.train)
+            each = self.assess(self.train)[0] if each is None else each
             return beta_mixture.noise_weights(beta_mixture.noise_posterior(each), each, labels, self.classes)
         if self._soft_targets is None:
             self._soft_targets = self._probe_labels()
