@@ -12,7 +12,7 @@ from sampled_runs import Images, Model, study_arguments
 
 from edge_uq.arrays import Floats, Integers
 from edge_uq.calibration import metrics
-from edge_uq.calibration.evaluation import charts
+from edge_uq.calibration.evaluation import charts, figures
 from edge_uq.calibration.fitting.parzen import parzen_threshold
 from edge_uq.data.splits import Split
 from edge_uq.decision.ood_scores import MEASURES, uncertainty_scores
@@ -28,7 +28,7 @@ PAPER_TABLE4 = {
 }
 PAPER_CONTROL = 0.550
 _ACCURACY = "balanced accuracy"
-_REFERRED = np.arange(8) / 10
+_REFERRED = figures.REFERRED_SHARES[:8]
 
 
 @dataclass(frozen=True)

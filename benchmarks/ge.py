@@ -155,7 +155,7 @@ M models are averaged. There is one ensemble of each size, so these intervals co
             [
                 f"M={count}",
                 *(
-                    f"{paired.figure(test.boot, name, mean, test.labels)} *{theirs:.3f}*"
+                    paired.beside(paired.figure(test.boot, name, mean, test.labels), theirs)
                     for name, theirs in zip(NAMES, paper.ENSEMBLES[count], strict=True)
                 ),
             ]

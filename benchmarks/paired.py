@@ -21,8 +21,8 @@ METRICS: dict[str, Metric] = {
 LOWER_IS_BETTER = ("ECE", "Brier", "NLL")
 
 
-def figure(boot: Bootstrap, name: str, probabilities: Floats, labels: Integers) -> str:
-    return str(boot.estimate(lambda rows: METRICS[name](probabilities[rows], labels[rows])))
+def figure(boot: Bootstrap, name: str, probabilities: Floats, labels: Integers) -> Estimate:
+    return boot.estimate(lambda rows: METRICS[name](probabilities[rows], labels[rows]))
 
 
 def difference(boot: Bootstrap, name: str, new: Floats, old: Floats, labels: Integers) -> str:

@@ -58,13 +58,9 @@ class Images:
     def unknown(cls, name: str, members: list[GroupedImage]) -> "Images":
         return cls(name, members, np.full(len(members), -1))
 
-    @property
-    def groups(self) -> list[str]:
-        return [image.group for image in self.members]
-
     @cached_property
     def boot(self) -> Bootstrap:
-        return Bootstrap(self.groups)
+        return Bootstrap([image.group for image in self.members])
 
 
 @dataclass(frozen=True)
@@ -75,8 +71,9 @@ class Model:
 
     @cached_property
     def run(self) -> Run:
-        finished = (self.folder / RUN_FILE).exists() and Run.open(self.folder).record.weights_sha256
-        return Run.open(self.folder) if finished else train(self.data, self.folder, self.recipe)
+        if (self.folder / RUN_FILE).exists() and (run := Run.open(self.folder)).record.weights_sha256:
+            return run
+        return train(self.data, self.folder, self.recipe)
 
     def part(self, split: Split) -> Images:
         by_name = {image.example.name: image for image in all_images(self.data)}
