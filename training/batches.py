@@ -7,13 +7,18 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from edge_uq.arrays import Integers, PixelBatch
+from edge_uq.arrays import Floats, Integers, PixelBatch, Pixels
 from edge_uq.data.datasets import Example
-from edge_uq.imaging.artefacts import HARMLESS, with_artefacts
+from edge_uq.imaging import artefacts
 from edge_uq.imaging.input_spec import InputSpec
 from edge_uq.imaging.loading import load_input_image
+from edge_uq.imaging.spoiling import partly_spoilt
 from edge_uq.progress import ProgressCallback
-from edge_uq.views import Views, render
+from edge_uq.training.recipes import Recipe
+from edge_uq.views import DIMENSIONS, Views, make_views, render
+
+_OTHER_CAMERAS = {artefacts.darker_skin: 0.25, artefacts.other_processing: 0.3, artefacts.resaved: 0.1}
+_SPOILT_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -35,16 +40,25 @@ class ImageSet:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def draw(self, chosen: Integers, views: Views, artefacts: np.random.Generator | None = None) -> torch.Tensor:
-        """Return (N, height, width, 3): each chosen image's own view, or the same view of all if there is only one.
+    def draw(self, chosen: Integers, views: Views) -> torch.Tensor:
+        """Return (N, height, width, 3): each chosen image's own view, or the same view of all if there is only one."""
+        return _rendered([np.asarray(self.pixels[image]) for image in chosen], views)
 
-        With a generator for `artefacts`, random ones are drawn onto each image first.
-        """
-        images = [np.asarray(self.pixels[image]) for image in chosen]
-        if artefacts:
-            images = [with_artefacts(image, HARMLESS, artefacts) for image in images]
-        drawn = [render(image, views[np.array([row % len(views)])]) for row, image in enumerate(images)]
-        return torch.from_numpy(np.concatenate(drawn))
+    def augmented(self, chosen: Integers, recipe: Recipe, rng: np.random.Generator) -> tuple[torch.Tensor, Floats]:
+        """Return a random training view of each chosen image, and (N,): how spoilt it is, from 0 to 1."""
+        views = make_views(recipe.training_views or recipe.views, rng.random((len(chosen), DIMENSIONS)))
+        harmless = (_OTHER_CAMERAS if recipe.robust else {}) | (artefacts.HARMLESS if recipe.artefacts else {})
+        images = [artefacts.with_artefacts(np.asarray(self.pixels[image]), harmless, rng) for image in chosen]
+        spoilt = np.zeros(len(chosen), np.float32)
+        if recipe.robust:
+            for row in np.flatnonzero(rng.random(len(chosen)) < _SPOILT_SHARE):
+                images[row], spoilt[row] = partly_spoilt(images[row], rng)
+        return _rendered(images, views), spoilt
+
+
+def _rendered(images: Sequence[Pixels], views: Views) -> torch.Tensor:
+    drawn = [render(image, views[np.array([row % len(views)])]) for row, image in enumerate(images)]
+    return torch.from_numpy(np.concatenate(drawn))
 
 
 def epoch_batches(

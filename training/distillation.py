@@ -23,7 +23,7 @@ from edge_uq.errors import UsageError
 from edge_uq.progress import ProgressCallback, format_names
 from edge_uq.storage import atomic_file
 from edge_uq.training.batches import ImageSet
-from edge_uq.training.losses import mix
+from edge_uq.training.losses import hedged, mix
 from edge_uq.training.runs import Run
 from edge_uq.views import Views, plain_view
 
@@ -55,18 +55,26 @@ class Distillation(nn.Module):
         super().__init__()
         features = teacher.features.float()
         self.projection = nn.Linear(student_features, features.shape[1])
-        self.register_buffer("probabilities", (teacher.logits / TEMPERATURE).softmax(1), persistent=False)
+        self.register_buffer("probabilities", teacher.logits.softmax(1), persistent=False)
         # Centred, because what all images share would otherwise be most of the cosine.
         self.register_buffer("features", functional.normalize(features - features.mean(0)), persistent=False)
 
     def forward(
-        self, label_loss: Tensor, logits: Tensor, features: Tensor, chosen: Integers, partners: Tensor, share: float
+        self,
+        label_loss: Tensor,
+        logits: Tensor,
+        features: Tensor,
+        chosen: Integers,
+        spoilt: Tensor,
+        partners: Tensor,
+        share: float,
     ) -> Tensor:
         """Return the whole loss for the images `chosen`, whose targets are mixed as the images were.
 
         The divergence is that of Hinton et al. 2015, and the feature term is one minus a cosine similarity.
         """
-        probabilities, wanted = (mix(cached[chosen], partners, share) for cached in (self.probabilities, self.features))
+        softened = (hedged(self.probabilities[chosen], spoilt).log() / TEMPERATURE).softmax(1)
+        probabilities, wanted = mix(softened, partners, share), mix(self.features[chosen], partners, share)
         divergence = functional.kl_div((logits / TEMPERATURE).log_softmax(1), probabilities, reduction="batchmean")
         apart = 1 - functional.cosine_similarity(self.projection(features), wanted).mean()
         return (1 - TEACHER_SHARE) * label_loss + TEACHER_SHARE * TEMPERATURE**2 * divergence + apart

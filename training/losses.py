@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+_DOUBT_WHEN_SPOILT = 0.4
+
 
 def bootstrap_targets(labels: Tensor, predicted: Tensor, noise_weight: Tensor, classes: int) -> Tensor:
     """Return (1 - w) y + w z, as (N, classes). Ge et al., eq. 2.
@@ -12,6 +14,15 @@ def bootstrap_targets(labels: Tensor, predicted: Tensor, noise_weight: Tensor, c
     """
     given, own = (functional.one_hot(numbers, classes).to(noise_weight.dtype) for numbers in (labels, predicted))
     return torch.lerp(given, own, noise_weight[:, None])
+
+
+def hedged(targets: Tensor, spoilt: Tensor) -> Tensor:
+    """Return (N, classes) targets that are spread over all classes as far as their (N,) pictures are spoilt.
+
+    A melanoma without its colours or its detail looks like a naevus, so no spoilt picture may teach a sure answer.
+    This is outlier exposure (Hendrycks et al. 2019), which here keeps most of the label.
+    """
+    return torch.lerp(targets, torch.full_like(targets, 1 / targets.shape[1]), _DOUBT_WHEN_SPOILT * spoilt[:, None])
 
 
 def mix(batch: Tensor, partners: Tensor, share: float) -> Tensor:

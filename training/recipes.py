@@ -25,6 +25,8 @@ class Recipe(FrozenModel):
     training_views: ViewRanges | None = None
     artefacts: bool = False
     """Train with colour casts, round fields, rulers and ink marks."""
+    robust: bool = False
+    """Also train with darker skin and other cameras' processing, and teach the network to doubt spoilt pictures."""
 
     loss: Literal["ce", "mixup", "bootstrap", "bsm"] = "ce"
     noise_model: Literal["linear-probe", "beta-mixture"] = "linear-probe"
@@ -137,6 +139,7 @@ WHOLE_FRAME = Recipe(
 CROPPED = WHOLE_FRAME.changed(
     name="cropped",
     size=192,
+    robust=True,
     views=_WHOLE_FRAME_VIEWS.model_copy(update={"scale": (0.5, 0.85), "size": 128}),
     training_views=_WHOLE_FRAME_TRAINING.model_copy(update={"scale": (0.38, 1.08), "size": 128}),
 )

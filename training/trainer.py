@@ -189,9 +189,10 @@ class Trainer:
 
     def _step(self, chosen: Integers, noise_weight: Floats, rng: np.random.Generator) -> float:
         recipe = self.recipe
-        geometry = make_views(recipe.training_views or recipe.views, rng.random((len(chosen), DIMENSIONS)))
-        views = self.train.draw(chosen, geometry, rng if recipe.artefacts else None).to(self.device)
-        targets = self._targets(chosen, views, noise_weight)
+        views, spoilt = (
+            torch.as_tensor(part, device=self.device) for part in self.train.augmented(chosen, recipe, rng)
+        )
+        targets = losses.hedged(self._targets(chosen, views, noise_weight), spoilt)
         partners = torch.as_tensor(rng.permutation(len(chosen)), device=self.device)
         share = float(rng.beta(recipe.mixup_alpha, recipe.mixup_alpha)) if recipe.loss in ("mixup", "bsm") else 1.0
         mixed, network = losses.mix(views, partners, share), self.network.train()
@@ -199,7 +200,7 @@ class Trainer:
             logits, features = network.with_features(mixed) if self.distillation else (network(mixed), torch.empty(0))
         loss = losses.bsm_loss(logits.float(), targets, partners, share)
         if self.distillation:
-            loss = self.distillation(loss, logits.float(), features.float(), chosen, partners, share)
+            loss = self.distillation(loss, logits.float(), features.float(), chosen, spoilt, partners, share)
         self.optimiser.zero_grad()
         loss.backward()
         self.optimiser.step()

@@ -20,41 +20,17 @@ from edge_uq.calibration import conformal
 from edge_uq.class_titles import usual_title
 from edge_uq.data.datasets import Example
 from edge_uq.decision.picture_check import PictureCheck
-from edge_uq.imaging import artefacts, spoiling
-from edge_uq.imaging.artefacts import Artefact
+from edge_uq.imaging import artefacts
 from edge_uq.imaging.input_spec import InputSpec
 from edge_uq.imaging.loading import load_input_image
+from edge_uq.imaging.spoiling import SPOILT
 from edge_uq.progress import ProgressCallback
 from edge_uq.result import Reason
 from edge_uq.runtime.sampler import Sampler
 
 log = logging.getLogger(__name__)
 
-SPOILT: dict[Artefact, Reason] = {
-    spoiling.faded: Reason.WRONG_COLOURS,
-    spoiling.tinted: Reason.WRONG_COLOURS,
-    spoiling.swapped_channels: Reason.WRONG_COLOURS,
-    spoiling.shifted_hue: Reason.WRONG_COLOURS,
-    spoiling.strong_cast: Reason.WRONG_COLOURS,
-    spoiling.inverted: Reason.WRONG_COLOURS,
-    spoiling.defocused: Reason.BLURRED,
-    spoiling.shaken: Reason.BLURRED,
-    spoiling.noisy: Reason.NOISY,
-    spoiling.banded: Reason.NOISY,
-    spoiling.oversaturated: Reason.OVERPROCESSED,
-    spoiling.smoothed: Reason.OVERPROCESSED,
-    spoiling.oversharpened: Reason.OVERPROCESSED,
-    spoiling.harsh_contrast: Reason.OVERPROCESSED,
-    spoiling.posterised: Reason.OVERPROCESSED,
-    spoiling.hazy: Reason.HAZY,
-    spoiling.washed_out: Reason.TOO_BRIGHT,
-    spoiling.murky: Reason.TOO_DARK,
-    spoiling.compressed: Reason.COMPRESSED,
-    spoiling.enlarged: Reason.BLURRED,  # In the pixels, an enlarged thumbnail and a defocus look alike.
-    spoiling.far_away: Reason.SMALL_LESION,
-    spoiling.bare_skin: Reason.NO_LESION,
-}
-"""Each way of spoiling a picture that the check is taught, with what a result then says."""
+_REASONS = [Reason(reason) for reason in SPOILT.values()]
 _ONLY_FOR_SKIN = (Reason.SMALL_LESION, Reason.NO_LESION)
 _SKIN_DIAGNOSIS = re.compile("melanom|na?ev(us|i)|kerato[st]|basal cell|dermatofib", re.IGNORECASE)
 
@@ -122,15 +98,15 @@ def _fit_to_spoilt_copies(
 ) -> tuple[PictureCheck, dict[str, Floats], Floats]:
     """Return a check, its scores for the held-out images, and the statistics of the usable copies of `sources`."""
     held_statistics, held_lesions = held
-    kinds = [number for number, reason in enumerate(SPOILT.values()) if skin or reason not in _ONLY_FOR_SKIN]
+    kinds = [number for number, reason in enumerate(_REASONS) if skin or reason not in _ONLY_FOR_SKIN]
     chosen = np.sort(np.random.default_rng(0).permutation(len(sources))[:_MAX_IMAGES])
     copies = _draw_copies(sampler, sources, chosen, kinds, _USABLE_COPIES, skin, track, "Spoiling copies")
-    check = _layer(copies.statistics, copies.kinds, list(SPOILT.values()))
+    check = _layer(copies.statistics, copies.kinds, _REASONS)
     scores = check.scores(held_statistics)
     if held_lesions is not None:
         for fold in range(_FOLDS):
             learning, judged = held_lesions[copies.images] % _FOLDS != fold, held_lesions % _FOLDS == fold
-            partial = _layer(copies.statistics[learning], copies.kinds[learning], list(SPOILT.values()))
+            partial = _layer(copies.statistics[learning], copies.kinds[learning], _REASONS)
             found = partial.scores(held_statistics[judged])
             for name, values in scores.items():
                 values[judged] = found.get(name, -np.inf)

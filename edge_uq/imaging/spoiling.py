@@ -1,4 +1,4 @@
-"""Ways in which a picture gets spoilt, drawn at random. The learnt check of the picture is taught with these.
+"""Ways in which a picture gets spoilt, drawn at random. They teach the learnt check of the picture, and the network.
 
 Each function takes and returns (height, width, 3) pixels, at about twice the network's input size. Lengths are shares
 of the side, and every strength is one that a person would notice.
@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 
 from edge_uq.arrays import Floats, Pixels
+from edge_uq.imaging.artefacts import Artefact
 
 Generator = np.random.Generator
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
@@ -66,6 +67,15 @@ def shaken(image: Pixels, rng: Generator) -> Pixels:
     return _with_noise(cv2.filter2D(image, -1, kernel), rng.uniform(-4, 6), rng)
 
 
+def ghosted(image: Pixels, rng: Generator) -> Pixels:
+    """Lay a shifted copy over the picture, as a jolt or a reflection in the plate does."""
+    reach, angle = len(image) * 0.02 * 7 ** rng.random(), rng.uniform(0, 2 * np.pi)
+    shift = np.array([[1, 0, reach * np.cos(angle)], [0, 1, reach * np.sin(angle)]])
+    ghost = cv2.warpAffine(image, shift, image.shape[1::-1], borderMode=cv2.BORDER_REFLECT)
+    share = rng.uniform(0.35, 0.5)
+    return np.asarray(cv2.addWeighted(image, 1 - share, ghost, share, 0), np.uint8)
+
+
 def smoothed(image: Pixels, rng: Generator) -> Pixels:
     """Wipe out the texture and keep the edges, as strong noise reduction does."""
     return np.asarray(cv2.medianBlur(image, 3 + 2 * int(len(image) * rng.uniform(0.008, 0.025))), np.uint8)
@@ -103,6 +113,14 @@ def harsh_contrast(image: Pixels, rng: Generator) -> Pixels:
 def posterised(image: Pixels, rng: Generator) -> Pixels:
     step = 14 * 5 ** rng.random()
     return _through(image, (np.arange(256) // step + rng.choice([0, 0.5])) * step)
+
+
+def few_colours(image: Pixels, rng: Generator) -> Pixels:
+    """Redraw the picture in a few of its own colours, with noise first to hide the steps."""
+    palette = rng.choice(cv2.resize(image, (6, 6), interpolation=cv2.INTER_AREA).reshape(-1, 3), rng.integers(3, 12))
+    colours = palette.astype(np.float32)
+    nearness = _with_noise(image, rng.uniform(-5, 20), rng) @ colours.T - np.square(colours).sum(axis=1) / 2
+    return palette[nearness.argmax(axis=-1)]
 
 
 def hazy(image: Pixels, rng: Generator) -> Pixels:
@@ -170,6 +188,45 @@ def bare_skin(image: Pixels, rng: Generator) -> Pixels:
     patch = max(patches, key=lambda one: min(one[..., 1].mean(), 200) - 4 * one[..., 1].std())
     patch = _resized(patch, rng.uniform(1, 4.9))
     return np.pad(patch, ((0, height), (0, width), (0, 0)), "symmetric")[:height, :width].copy()
+
+
+SPOILT: dict[Artefact, str] = {
+    faded: "wrong-colours",
+    tinted: "wrong-colours",
+    swapped_channels: "wrong-colours",
+    shifted_hue: "wrong-colours",
+    strong_cast: "wrong-colours",
+    inverted: "wrong-colours",
+    defocused: "blurred",
+    shaken: "blurred",
+    ghosted: "blurred",
+    enlarged: "blurred",  # In the pixels, an enlarged thumbnail and a defocus look alike.
+    noisy: "noisy",
+    banded: "noisy",
+    oversaturated: "over-processed",
+    smoothed: "over-processed",
+    oversharpened: "over-processed",
+    harsh_contrast: "over-processed",
+    posterised: "over-processed",
+    few_colours: "over-processed",
+    hazy: "hazy",
+    washed_out: "too-bright",
+    murky: "too-dark",
+    compressed: "heavily-compressed",
+    far_away: "small-lesion",
+    bare_skin: "no-lesion",
+}
+"""Each way of spoiling a picture, with the `Reason` that a result then gives."""
+
+
+def partly_spoilt(image: Pixels, rng: Generator) -> tuple[Pixels, float]:
+    """Return the image spoilt in any one way, and how much of that shows: all, a faint copy, or only in places."""
+    spoilt, extent = list(SPOILT)[rng.integers(len(SPOILT))](image, rng), rng.random()
+    if extent < 0.55:
+        return spoilt, 1
+    coarse = np.full((1, 1), rng.uniform(0.3, 1)) if extent < 0.85 else rng.uniform(-0.5, 2, (4, 4))
+    shown = cv2.resize(coarse.astype(np.float32), image.shape[1::-1]).clip(0, 1)
+    return np.asarray(cv2.blendLinear(spoilt, image, shown, 1 - shown), np.uint8), float(shown.mean())
 
 
 def _levels(values: np.ndarray) -> Pixels:
