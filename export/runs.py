@@ -91,7 +91,7 @@ def _find_images(run: Run, options: ExportOptions, track: ProgressCallback) -> C
             raise DataError(f"{data}: holds none of the run's {expected} {split} images; point --data at them")
         if len(found[split]) < expected:
             log.warning("%s: holds only %d of the run's %d %s images", data, len(found[split]), expected, split)
-    return CalibrationImages(found[Split.CALIBRATION], found[Split.TRAIN])
+    return CalibrationImages(found[Split.CALIBRATION], found[Split.TRAIN], darker_skin=record.recipe.robust)
 
 
 def _check_runs(runs: Sequence[Run], method: Method) -> None:

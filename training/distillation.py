@@ -96,23 +96,33 @@ def check_teacher(teacher: Run, classes: Sequence[str], splits: dict[Split, list
 
 
 def teacher_outputs(
-    teacher: Run, images: Sequence[GroupedImage], classes: Sequence[str], spare: Path, track: ProgressCallback
+    teacher: Run,
+    images: Sequence[GroupedImage],
+    classes: Sequence[str],
+    spare: Path,
+    bfloat16: bool,
+    track: ProgressCallback,
 ) -> TeacherOutputs:
-    """Return the outputs for these images, from a cache in the teacher's run or, if that is read-only, in `spare`."""
+    """Return the outputs for these images, from a cache in the teacher's run or, if that is read-only, in `spare`.
+
+    `bfloat16` is the student's choice. The teacher's own may have suited another machine, and be very slow on this one.
+    """
     key = hashlib.sha256(repr([teacher.record.weights_sha256, *(i.fingerprint for i in images)]).encode()).hexdigest()
     path = (teacher.folder if os.access(teacher.folder, os.W_OK) else spare) / f"outputs-{key[:16]}.safetensors"
     try:
         cached = safetensors.torch.load(path.read_bytes())
         log.info("the teacher's outputs are cached in %s", path)
     except (FileNotFoundError, SafetensorError):
-        cached = _run_teacher(teacher, images, track)
+        cached = _run_teacher(teacher, images, bfloat16, track)
         with atomic_file(path) as draft:
             draft.write_bytes(safetensors.torch.save(cached))
     own = list(map(class_key, teacher.record.classes))
     return TeacherOutputs(cached["logits"][:, [own.index(class_key(name)) for name in classes]], cached["features"])
 
 
-def _run_teacher(teacher: Run, images: Sequence[GroupedImage], track: ProgressCallback) -> dict[str, Tensor]:
+def _run_teacher(
+    teacher: Run, images: Sequence[GroupedImage], bfloat16: bool, track: ProgressCallback
+) -> dict[str, Tensor]:
     recipe, examples = teacher.record.recipe, [image.example for image in images]
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     network = teacher.network().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -120,7 +130,7 @@ def _run_teacher(teacher: Run, images: Sequence[GroupedImage], track: ProgressCa
     plain, ranges = plain_view(recipe.views), recipe.views
     flips = np.array([-1 if ranges.flip_horizontal else 1, -1 if ranges.flip_vertical else 1, 1], np.float32)
     outputs = []
-    with torch.no_grad(), torch.autocast(device.type, torch.bfloat16, enabled=recipe.bfloat16):
+    with torch.no_grad(), torch.autocast(device.type, torch.bfloat16, enabled=bfloat16):
         for chosen in track(
             np.array_split(np.arange(len(inputs)), math.ceil(len(inputs) / _BATCH)), "Running the teacher"
         ):

@@ -114,8 +114,10 @@ def _train(
     if initial:
         load_initial_weights(network, classes, initial)
     record.write(out)
-    with torch.random.fork_rng([]):  # Building the teacher draws random numbers, and reading its cache does not.
-        taught = distillation.teacher_outputs(teacher, splits[Split.TRAIN], classes, out, track) if teacher else None
+    taught = None
+    if teacher:
+        with torch.random.fork_rng([]):  # Building the teacher draws random numbers, and reading its cache does not.
+            taught = distillation.teacher_outputs(teacher, splits[Split.TRAIN], classes, out, recipe.bfloat16, track)
     training, stopping = ([image.example for image in splits[split]] for split in (Split.TRAIN, Split.STOPPING))
     trainer = Trainer(
         network,

@@ -193,6 +193,19 @@ def _double(frame: Image.Image, shift: float, _: Generator) -> Image.Image:
     return Image.blend(one, other, 0.5)
 
 
+def _warp(frame: Image.Image, swing: float, rng: Generator) -> Image.Image:
+    """Slide each row sideways along a wave, as a rolling shutter does in a trembling hand."""
+    rows = np.arange(frame.height)
+    shifts = np.rint(swing * min(frame.size) * np.sin(2 * np.pi * (6 * rows / frame.height + rng.random())))
+    columns = (np.arange(frame.width) + shifts.astype(int)[:, None]).clip(0, frame.width - 1)
+    return Image.fromarray(np.asarray(frame)[rows[:, None], columns])
+
+
+def _lose_blocks(frame: Image.Image, share: float, rng: Generator) -> Image.Image:
+    lost = Image.fromarray(rng.random((12, 16)) < share).resize(frame.size, Image.Resampling.NEAREST)
+    return Image.composite(Image.new("RGB", frame.size, (128, 128, 128)), frame, lost)
+
+
 CORRUPTIONS = {
     "grey": Corruption("colours drained to grey", _desaturate, (0.6, 0.3, 0)),
     "swapped": Corruption("two colour channels swapped", _swap, ("RBG", "GRB", "BGR")),
@@ -218,10 +231,12 @@ CORRUPTIONS = {
     "solarised": Corruption("light tones inverted", _solarise, (0.05, 0.25, 0.6)),
     "sepia": Corruption("sepia toning", _sepia, (0.4, 0.7, 1)),
     "pixelated": Corruption("square blocks", _pixelate, (80, 40, 20)),
-    # The learnt check is taught nothing like these, so they show how far it carries over.
-    "fringed": Corruption("coloured fringes", _fringe, (0.01, 0.025, 0.06)),
     "dithered": Corruption("a small palette, dithered", _dither, (32, 12, 4)),
+    "doubled": Corruption("a double image", _double, (0.015, 0.04, 0.1)),
+    # Neither the learnt check nor the network is taught anything like these, so they show how far both carry over.
+    "fringed": Corruption("coloured fringes", _fringe, (0.01, 0.025, 0.06)),
     "shadow": Corruption("a shadow over half of the frame", _shade, (0.2, 0.45, 0.7)),
     "bubbles": Corruption("bubbles in the contact fluid", _bubbles, (8, 30, 100)),
-    "doubled": Corruption("a double image", _double, (0.015, 0.04, 0.1)),
+    "warped": Corruption("rows slid along a wave", _warp, (0.01, 0.03, 0.08)),
+    "lost-blocks": Corruption("blocks lost in transmission", _lose_blocks, (0.03, 0.12, 0.4)),
 }

@@ -9,6 +9,7 @@ import numpy as np
 
 from edge_uq.arrays import Floats, Integers, Tensors
 from edge_uq.calibration import conformal
+from edge_uq.calibration.fitting.by_collection import collection_numbers, loosest
 from edge_uq.calibration.fitting.ood import InDistributionFeatures
 from edge_uq.calibration.fitting.picture_check import HeldOut, picture_check, shows_skin_lesions
 from edge_uq.calibration.outputs import run_dataset
@@ -27,6 +28,8 @@ log = logging.getLogger(__name__)
 
 MIN_LESIONS = 20
 _MIN_REJECTS = 10
+_DARKEST_SKIN = 0.4
+"""The share of the light that `artefacts.darker_skin` leaves, near its strongest."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class CalibrationImages:
     """They fit the OOD distances. Without any, the held-out images do, in folds."""
     rejects: Sequence[Sequence[Example]] = ()
     """Sets of pictures that must never be judged."""
+    darker_skin: bool = False
+    """Whether the network was trained on these images darkened. Any other clears melanomas in dark pictures."""
 
     def lesions(self) -> Integers:
         """Return (N,): a number for each held-out image's lesion."""
@@ -58,6 +63,8 @@ class CalibrationOutputs:
     """For each of `quality.CHECKS`; infinite for one that is off. Formats 1 and 2 have none, or the first four."""
     quality: Floats | None = None
     """(N, ...), from `quality.measure`."""
+    collections: Integers | None = None
+    """(N,): a number for each image's collection."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +92,7 @@ class Measurement:
         tensors |= {f"scores/{name}": scores for name, scores in held.distances.items()}
         tensors |= {f"distances/{name}": array for name, array in self.distances.tensors().items()}
         optional = {"quality_limits": held.quality_thresholds, "quality": held.quality, "features": self.features}
+        optional["collections"] = held.collections
         tensors |= {name: array for name, array in optional.items() if array is not None}
         return tensors | {"labels": held.labels, "lesions": held.lesions}
 
@@ -97,6 +105,7 @@ class Measurement:
             dict(sorted(under(tensors, "scores/").items())),
             tensors.get("quality_limits"),
             tensors.get("quality"),
+            tensors.get("collections"),
         )
         return cls(held, Distances.from_tensors(under(tensors, "distances/")), tensors.get("features"))
 
@@ -174,10 +183,21 @@ def measure(
         features = InDistributionFeatures.measure(sampler, held_out, labels, track, skin, outputs)
         distances, quality = features.fit(kept=kept), outputs.quality
         scores = features.held_out_scores([image.group for image in images.held_out], kept)
-    judged = HeldOut(outputs.statistics, None if train else images.lesions())
+    collections = collection_numbers(held_out)
+    judged = HeldOut(outputs.statistics, collections, None if train else images.lesions())
     earlier_check = earlier.check if earlier else None
     check, learnt = picture_check(sampler, train or held_out, judged, images.rejects, earlier_check, skin, track)
-    unused = [one.replaced or (one.only_for_skin and not skin) for one in CHECKS.values()]
-    limits = np.where(unused, np.inf, conformal.quality_thresholds(quality))
-    held = CalibrationOutputs(outputs.samples, labels, images.lesions(), scores | learnt, limits, outputs.quality)
+    limits = _quality_limits(quality, [*held_out, *train], skin, images.darker_skin)
+    held = CalibrationOutputs(
+        outputs.samples, labels, images.lesions(), scores | learnt, limits, outputs.quality, collections
+    )
     return Measurement(held, replace(distances, check=check), outputs.features)
+
+
+def _quality_limits(scores: Floats, examples: Sequence[Example], skin: bool, darker_skin: bool) -> Floats:
+    """Return a threshold for each of CHECKS from the examples' (N, ...) scores, or infinity for one that is off."""
+    limits = loosest(conformal.quality_thresholds, scores, collection_numbers(examples))
+    if skin and darker_skin:
+        limits[list(CHECKS).index("too-dark")] *= _DARKEST_SKIN
+    unused = [check.replaced or (check.only_for_skin and not skin) for check in CHECKS.values()]
+    return np.where(unused, np.inf, limits)

@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 import cv2
@@ -17,6 +17,7 @@ from sklearn.linear_model import LogisticRegression
 
 from edge_uq.arrays import Floats, Integers, Pixels
 from edge_uq.calibration import conformal
+from edge_uq.calibration.fitting.by_collection import loosest
 from edge_uq.class_titles import usual_title
 from edge_uq.data.datasets import Example
 from edge_uq.decision.picture_check import PictureCheck
@@ -49,8 +50,12 @@ class HeldOut(NamedTuple):
     """The N images that set the thresholds."""
 
     statistics: Floats
+    collections: Integers
     lesions: Integers | None
     """Given where the check learns from these images too. Each is then scored by a check that never met its lesion."""
+
+    def threshold(self, scores: Floats, false_alarms: float) -> float:
+        return float(loosest(partial(conformal.robust_threshold, false_alarms=false_alarms), scores, self.collections))
 
 
 @dataclass(frozen=True)
@@ -82,7 +87,7 @@ def picture_check(
         check, scores, usable = _fit_to_spoilt_copies(sampler, sources, held, skin, track)
         parts.append((check, scores))
     for listed in rejects:
-        row = _fit_to_rejects(sampler, listed, usable, held.statistics, track)
+        row = _fit_to_rejects(sampler, listed, usable, held, track)
         parts.append((row, row.scores(held.statistics)))
     # As in one check, only the leading reason keeps its score.
     highest = np.max([values for _, scores in parts for values in scores.values()], axis=0)
@@ -97,7 +102,7 @@ def _fit_to_spoilt_copies(
     sampler: Sampler, sources: Sequence[Example], held: HeldOut, skin: bool, track: ProgressCallback
 ) -> tuple[PictureCheck, dict[str, Floats], Floats]:
     """Return a check, its scores for the held-out images, and the statistics of the usable copies of `sources`."""
-    held_statistics, held_lesions = held
+    held_statistics, _, held_lesions = held
     kinds = [number for number, reason in enumerate(_REASONS) if skin or reason not in _ONLY_FOR_SKIN]
     chosen = np.sort(np.random.default_rng(0).permutation(len(sources))[:_MAX_IMAGES])
     copies = _draw_copies(sampler, sources, chosen, kinds, _USABLE_COPIES, skin, track, "Spoiling copies")
@@ -106,25 +111,25 @@ def _fit_to_spoilt_copies(
     if held_lesions is not None:
         for fold in range(_FOLDS):
             learning, judged = held_lesions[copies.images] % _FOLDS != fold, held_lesions % _FOLDS == fold
-            partial = _layer(copies.statistics[learning], copies.kinds[learning], _REASONS)
-            found = partial.scores(held_statistics[judged])
+            fold_check = _layer(copies.statistics[learning], copies.kinds[learning], _REASONS)
+            found = fold_check.scores(held_statistics[judged])
             for name, values in scores.items():
                 values[judged] = found.get(name, -np.inf)
-    threshold = conformal.robust_threshold(np.max(list(scores.values()), axis=0), FALSE_ALARMS)
+    threshold = held.threshold(np.max(list(scores.values()), axis=0), FALSE_ALARMS)
     shifted = {name: values - threshold for name, values in scores.items()}
     return replace(check, biases=check.biases - threshold), shifted, copies.statistics[copies.kinds == _USABLE]
 
 
 def _fit_to_rejects(
-    sampler: Sampler, rejects: Sequence[Example], usable: Floats, held_statistics: Floats, track: ProgressCallback
+    sampler: Sampler, rejects: Sequence[Example], usable: Floats, held: HeldOut, track: ProgressCallback
 ) -> PictureCheck:
     """Return one row, which tells these pictures from `usable` ones and flags hardly any held-out image."""
     everyone = np.arange(len(rejects))
     copies = _draw_copies(sampler, rejects, everyone, [], _REJECT_COPIES, False, track, "Reading rejects")
     kinds = np.repeat([_USABLE, 0], [len(usable), len(copies.kinds)])
     row = _layer(np.concatenate([usable, copies.statistics]), kinds, [Reason.UNSUITABLE])
-    (scores,) = row.scores(held_statistics).values()
-    return replace(row, biases=row.biases - conformal.robust_threshold(scores, _REJECT_FALSE_ALARMS))
+    (scores,) = row.scores(held.statistics).values()
+    return replace(row, biases=row.biases - held.threshold(scores, _REJECT_FALSE_ALARMS))
 
 
 def _rows_that_suit(earlier: PictureCheck, statistics: Floats) -> PictureCheck:

@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from edge_uq.calibration import conformal
+from edge_uq.calibration.fitting.by_collection import loosest
 from edge_uq.calibration.fitting.measurement import CalibrationOutputs
 from edge_uq.data.grouping import GroupedImage
 from edge_uq.decision.baseline import Levels, levels
@@ -46,11 +48,12 @@ def fit_screening(held: CalibrationOutputs, policy: Policy, earlier: Calibration
     checks = Screening(_quality_thresholds(held, policy, earlier), {}, policy.disabled_checks)
     unusable = np.any([np.zeros(len(held.labels), bool), *checks.faults(held).values()], axis=0)
     usable = ~unusable if not unusable.all() else unusable
-    distances = {
-        name: conformal.robust_threshold(values[usable], DISTANCES[name].false_alarms)
-        for name, values in held.distances.items()
-        if name in DISTANCES
-    }
+    distances = {}
+    for name in sorted(held.distances.keys() & DISTANCES.keys()):
+        # Which lesions are unusual does not depend on the camera, so that distance is judged over all collections.
+        collections = None if DISTANCES[name].per_class or held.collections is None else held.collections[usable]
+        fit = partial(conformal.robust_threshold, false_alarms=DISTANCES[name].false_alarms)
+        distances[name] = float(loosest(fit, held.distances[name][usable], collections))
     return Screening(checks.quality_thresholds, distances, policy.disabled_checks)
 
 

@@ -23,7 +23,15 @@ def test_the_loss_by_hand():
     loss = Distillation(TeacherOutputs(torch.tensor([[2 * np.log(3), 0], [0, 0]]).float(), torch.eye(2)), 2)
     loss.projection = nn.Identity()
     # The teacher's first image has 3/4 and 1/4 at temperature 2, and its centred features point along (1, -1).
-    found = loss(torch.tensor(1.0), torch.zeros(1, 2), torch.tensor([[1.0, 0]]), np.array([0]), torch.tensor([0]), 1)
+    found = loss(
+        torch.tensor(1.0),
+        torch.zeros(1, 2),
+        torch.tensor([[1.0, 0]]),
+        np.array([0]),
+        torch.zeros(1),
+        torch.tensor([0]),
+        1,
+    )
     divergence = 0.75 * np.log(1.5) + 0.25 * np.log(0.5)
     assert found.item() == pytest.approx(0.3 + 0.7 * 4 * divergence + 1 - np.sqrt(0.5), abs=1e-6)
 

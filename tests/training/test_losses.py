@@ -23,6 +23,11 @@ def test_bootstrapping_by_hand():
     assert loss([0.2, 0.9], 1) == pytest.approx(-(first + second) / 2)
 
 
+def test_a_spoilt_picture_teaches_no_sure_answer():
+    found = losses.hedged(torch.eye(4)[[0, 0, 0]], torch.tensor([0, 0.5, 1]))
+    np.testing.assert_allclose(found, [[1, 0, 0, 0], [0.85, 0.05, 0.05, 0.05], [0.7, 0.1, 0.1, 0.1]], atol=1e-6)
+
+
 def test_bsm_by_hand():
     # Both terms of an image's loss use h, the prediction for its mixture.
     first = 0.7 * (0.8 * math.log(0.5) + 0.2 * math.log(0.25)) + 0.3 * math.log(0.25)

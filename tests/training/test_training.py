@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from drawn import centre_square, input_spec
+from drawn import blob, centre_square, input_spec
 
 from edge_uq import BundleError, UsageError
 from edge_uq.data.datasets import class_numbers, read_labelled
@@ -18,7 +18,7 @@ from edge_uq.training.pipeline import train, training_labels
 from edge_uq.training.recipes import COMBALIA, FINETUNE, GE
 from edge_uq.training.runs import Run
 from edge_uq.training.trainer import rate_factor
-from edge_uq.views import plain_view
+from edge_uq.views import ViewRanges, plain_view
 
 
 def test_it_learns(run):
@@ -108,6 +108,18 @@ def test_a_bsm_run_lists_the_flipped_labels(run, data, tiny_recipe, tmp_path, mo
     assert len(doubted & flipped) >= 0.9 * len(doubted)
     # With so few images, the probe errs towards keeping a label.
     assert len(doubted & flipped) >= (0.5 if pretrained else 0.85) * len(flipped)
+
+
+def test_only_a_robust_recipe_spoils_pictures_and_it_says_which(tiny_recipe):
+    images, chosen = ImageSet(blob("nv", 1)[None], np.zeros(1, int)), np.zeros(400, int)
+    still = tiny_recipe.changed(views=ViewRanges())
+    assert not images.augmented(chosen, still, np.random.default_rng(0))[1].any()
+    views, spoilt = images.augmented(chosen, still.changed(robust=True), np.random.default_rng(0))
+    assert 0.15 < (spoilt > 0).mean() < 0.25
+    assert spoilt.max() == 1
+    untouched = np.abs(views.numpy() - images.pixels[0]).max(axis=(1, 2, 3)) < 1
+    assert untouched[spoilt == 0].mean() > 0.3
+    assert not untouched[spoilt == 1].any()
 
 
 def test_schedules_by_hand():

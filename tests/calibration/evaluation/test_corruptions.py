@@ -132,7 +132,7 @@ def test_the_text_the_json_the_report_and_the_gate(cli, folder, tmp_path):
     worst = max(found["corruptions"][1:], key=lambda row: row["metrics"]["cleared.mel"]["value"])
     assert found["gate"][0]["found"].startswith(f"{worst['change']}-{worst['strength']}: ")
     for text in (finished.out, page.read_text()):
-        assert [words in text for words in ("changed in 78 ways", "pixelated-3", "0 of 5: 0% (0% to")] == [True] * 3
+        assert [words in text for words in ("changed in 84 ways", "pixelated-3", "0 of 5: 0% (0% to")] == [True] * 3
 
 
 @pytest.mark.parametrize(

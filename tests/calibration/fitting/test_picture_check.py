@@ -10,11 +10,12 @@ from drawn import blob, input_spec, write_set
 from PIL import Image, ImageFilter
 
 from edge_uq import Predictor
-from edge_uq.calibration.fitting.picture_check import SPOILT, shows_skin_lesions
+from edge_uq.calibration.fitting.picture_check import shows_skin_lesions
 from edge_uq.calibration.fitting.recalibrate import calibrate
 from edge_uq.data.datasets import read_unlabelled
 from edge_uq.errors import DataError
 from edge_uq.explanation.reasons import PLAIN_WORDS
+from edge_uq.imaging.spoiling import SPOILT
 
 NAEVI = [blob("nv", seed) for seed in range(1000, 1040)]
 FORMAT_3 = Path(__file__).parents[2] / "released" / "format-3" / "bundle"
