@@ -201,7 +201,8 @@ def _fraction(images: list[GroupedImage], recipe: Recipe) -> list[GroupedImage]:
 
 def _write_doubted_labels(trainer: Trainer, examples: Sequence[Example], classes: Sequence[str], path: Path) -> None:
     losses, predicted = trainer.assess(trainer.train)
-    labels, noise_weight = trainer.train.labels, trainer.doubts(losses)
+    trainer.judge_labels(losses)
+    labels, noise_weight = trainer.train.labels, trainer.noise.doubts
     lines = [
         csv_line(
             [examples[i].name, classes[labels[i]], classes[predicted[i]], f"{noise_weight[i]:.3f}", f"{losses[i]:.3f}"]

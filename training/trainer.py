@@ -14,11 +14,12 @@ from edge_uq.arrays import Floats, Integers
 from edge_uq.errors import TrainingError
 from edge_uq.progress import ProgressCallback
 from edge_uq.storage import atomic_file
-from edge_uq.training import beta_mixture, linear_probe, losses
+from edge_uq.training import losses
 from edge_uq.training.batches import ImageSet, epoch_batches
 from edge_uq.training.depthwise import fast_depthwise
 from edge_uq.training.distillation import Distillation, TeacherOutputs
 from edge_uq.training.networks import Classifier
+from edge_uq.training.noise_models import BetaMixture, LinearProbe
 from edge_uq.training.rebalancing import class_offsets
 from edge_uq.training.recipes import Recipe
 from edge_uq.training.runs import Epoch
@@ -29,7 +30,6 @@ log = logging.getLogger(__name__)
 _RESTART_EPOCHS = 10
 _RISING_SHARE = 0.1
 _WARM_UP_SHARE = 1 / 3
-_HIGH_NOISE_RATE = 0.1
 _REBALANCING_VIEWS = 8
 
 
@@ -83,7 +83,7 @@ class Trainer:
         self.history: list[Epoch] = []
         self.kept_epoch = 0
         self._kept: dict[str, torch.Tensor] = {}
-        self._soft_targets: torch.Tensor | None = None
+        self.noise: BetaMixture | LinearProbe = BetaMixture(train.labels, classes, np.zeros(len(train)))
 
     def fit(self, checkpoint: Path, track: ProgressCallback) -> None:
         """Train to the end, from the checkpoint if there is one, and leave the chosen weights in the network."""
@@ -125,28 +125,16 @@ class Trainer:
         logits = self._logits(images, plain_view(self.recipe.views))
         return -special.log_softmax(logits, axis=1)[np.arange(len(images)), images.labels], logits.argmax(axis=1)
 
-    def doubts(self, each: Floats | None = None) -> Floats:
-        """Return (N,): each training label's weight w, which is the chance that it is wrong.
-
-        `each` is the training images' losses from `assess`, if the caller has them already.
-        """
-        labels = self.train.labels
+    def judge_labels(self, known_losses: Floats | None = None) -> None:
+        """Fit the recipe's noise model to the network as it is now. `known_losses` spare it a pass of `assess`."""
         if self.recipe.noise_model == "beta-mixture":
-            each = self.assess(self.train)[0] if each is None else each
-            return beta_mixture.noise_weights(beta_mixture.noise_posterior(each), each, labels, self.classes)
-        if self._soft_targets is None:
-            self._soft_targets = self._probe_labels()
-        return 1 - self._soft_targets.cpu().numpy()[np.arange(len(labels)), labels]
-
-    def _probe_labels(self) -> torch.Tensor:
-        with torch.no_grad(), self._autocast():
-            batches = self._batches(self.train, plain_view(self.recipe.views))
-            features = torch.cat([self.network.eval().with_features(views)[1].float() for views in batches])
-        posterior = linear_probe.label_posterior(features.cpu().numpy(), self.train.labels, self.classes)
-        log.info("an estimated %.1f%% of the training labels are wrong", 100 * posterior.noise_rate)
-        if posterior.noise_rate > _HIGH_NOISE_RATE:
-            log.warning("a network that cannot tell the classes apart gives a high estimate too; compare --loss ce")
-        return torch.as_tensor(posterior.chances, dtype=torch.float32, device=self.device)
+            image_losses = self.assess(self.train)[0] if known_losses is None else known_losses
+            self.noise = BetaMixture.fit(image_losses, self.train.labels, self.classes)
+        elif not isinstance(self.noise, LinearProbe):
+            with torch.no_grad(), self._autocast():
+                batches = self._batches(self.train, plain_view(self.recipe.views))
+                features = torch.cat([self.network.eval().with_features(views)[1].float() for views in batches])
+            self.noise = LinearProbe.fit(features, self.train.labels, self.classes)
 
     def _batches(self, images: ImageSet, view: Views) -> Iterator[torch.Tensor]:
         for chunk in np.array_split(np.arange(len(images)), math.ceil(len(images) / 16)):
@@ -166,7 +154,8 @@ class Trainer:
         recipe = self.recipe
         rng = np.random.default_rng([recipe.seed, 1, number])
         torch.manual_seed(int(rng.integers(2**63)))
-        noise_weight = self.doubts() if number >= warm_up_epochs(recipe) else np.zeros(len(self.train))
+        if number >= warm_up_epochs(recipe):
+            self.judge_labels()
         batches = epoch_batches(
             self.train.labels, recipe.batch_size, recipe.class_power if recipe.balanced else None, rng
         )
@@ -174,25 +163,25 @@ class Trainer:
         for step, chosen in enumerate(track(batches, f"Epoch {number + 1}/{recipe.epochs}")):
             for group in self.optimiser.param_groups:
                 group["lr"] = recipe.learning_rate * rate_factor(recipe, number + step / len(batches))
-            total += self._step(chosen, noise_weight[chosen], rng)
-        each, predicted = self.assess(self.stopping)
-        if not np.isfinite(total + each.sum()):
+            total += self._step(chosen, rng)
+        stopping_losses, predicted = self.assess(self.stopping)
+        if not np.isfinite(total + stopping_losses.sum()):
             raise TrainingError(f"the loss is not finite in epoch {number + 1}; try another --seed or --recipe")
         labels = self.stopping.labels
         weights = 1 / np.bincount(labels)[labels] if recipe.balanced else None
         return Epoch(
             loss=total / len(batches),
-            stopping_loss=float(np.average(each, weights=weights)),
+            stopping_loss=float(np.average(stopping_losses, weights=weights)),
             stopping_score=float(np.average(predicted == labels, weights=weights)),
-            doubted=int((noise_weight > 0.5).sum()),
+            doubted=int((self.noise.doubts > 0.5).sum()),
         )
 
-    def _step(self, chosen: Integers, noise_weight: Floats, rng: np.random.Generator) -> float:
+    def _step(self, chosen: Integers, rng: np.random.Generator) -> float:
         recipe = self.recipe
         views, spoilt = (
             torch.as_tensor(part, device=self.device) for part in self.train.augmented(chosen, recipe, rng)
         )
-        targets = losses.hedged(self._targets(chosen, views, noise_weight), spoilt)
+        targets = losses.hedged(self.noise.targets(chosen, views, self._predict), spoilt)
         partners = torch.as_tensor(rng.permutation(len(chosen)), device=self.device)
         share = float(rng.beta(recipe.mixup_alpha, recipe.mixup_alpha)) if recipe.loss in ("mixup", "bsm") else 1.0
         mixed, network = losses.mix(views, partners, share), self.network.train()
@@ -206,22 +195,12 @@ class Trainer:
         self.optimiser.step()
         return loss.item()
 
-    def _targets(self, chosen: Integers, views: torch.Tensor, noise_weight: Floats) -> torch.Tensor:
-        if self._soft_targets is not None:
-            return self._soft_targets[chosen]
-        labels = torch.as_tensor(self.train.labels[chosen], device=self.device)
-        weights = torch.as_tensor(noise_weight, dtype=torch.float32, device=self.device)
-        predicted = labels.clone()
-        if noise_weight.any():
-            predicted[weights > 0] = self._predict(views[weights > 0]).argmax(dim=1)
-        return losses.bootstrap_targets(labels, predicted, weights, self.classes)
-
     def _save(self, checkpoint: Path) -> None:
         state = {
             "network": self.network.state_dict(),
             "optimiser": self.optimiser.state_dict(),
             "distillation": self.distillation.state_dict() if self.distillation else {},
-            "soft_targets": self._soft_targets,
+            "soft_targets": self.noise.chances if isinstance(self.noise, LinearProbe) else None,
             "kept": self._kept,
             "kept_epoch": self.kept_epoch,
             "history": [epoch.model_dump() for epoch in self.history],
@@ -241,5 +220,6 @@ class Trainer:
             self.distillation.load_state_dict(state["distillation"])
         self.optimiser.load_state_dict(state["optimiser"])
         self._kept, self.kept_epoch = state["kept"], state["kept_epoch"]
-        self._soft_targets = state.get("soft_targets")
+        if state.get("soft_targets") is not None:
+            self.noise = LinearProbe(self.train.labels, state["soft_targets"])
         self.history = [Epoch(**fields) for fields in state["history"]]
