@@ -19,6 +19,7 @@ def calibrate(
     data: options.Data,
     out: Annotated[Path, typer.Option(metavar="BUNDLE", help="Where the calibrated copy goes.", show_default=False)],
     model: options.Model = None,
+    bundle_version: options.BundleVersion = None,
     unlabelled: Annotated[bool, typer.Option("--unlabelled", help="DATA's subfolders are not classes.")] = False,
     adapt: Annotated[bool, typer.Option(help="Learn a correction from the labels, and keep it if it helps.")] = True,
     critical: options.Critical = None,
@@ -66,6 +67,7 @@ def calibrate(
             parzen_measure=parzen_measure,
             backend=backend,
             columns=options.columns(image_column, label_column, lesion_column),
+            bundle_version=bundle_version,
             track=console.track,
         )
     console.log.info("%s", summary(bundle))

@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,6 +11,7 @@ import typer
 
 from edge_uq.bundle import locations
 from edge_uq.bundle.manifest import Precision
+from edge_uq.bundle.signatures import making_a_bundle, signature_path
 from edge_uq.bundle.store import Bundle
 from edge_uq.cli import options
 from edge_uq.cli.inspect import summary
@@ -48,6 +50,7 @@ def export(
         ),
     ] = None,
     out: Annotated[Path | None, typer.Option(metavar="BUNDLE", help="Default: models/NAME-METHOD.")] = None,
+    bundle_version: options.BundleVersion = None,
     engine: Annotated[Engine, typer.Option(case_sensitive=False, help="tensorrt needs the GPU here.")] = Engine.ONNX,
     precision: Annotated[
         Precision | None,
@@ -58,6 +61,10 @@ def export(
     standalone: Annotated[
         bool, typer.Option("--standalone", help="Write one ONNX file that gives the verdict, at a fixed T (16).")
     ] = False,
+    frame: Annotated[
+        str | None,
+        typer.Option(metavar="HxW", help="With --standalone: fixed shapes for frames of this size, as NPUs need."),
+    ] = None,
     critical: options.Critical = None,
     max_error: options.MaxError = None,
     sensitivity: options.Sensitivity = None,
@@ -110,6 +117,11 @@ def export(
     from edge_uq.export.importers.description import ModelDescription
     from edge_uq.export.standalone.writer import DEFAULT_SAMPLES, check_target, write_standalone
 
+    if frame is not None and not standalone:
+        raise UsageError("--frame fixes the input of a standalone file; give --standalone too")
+    if bundle_version is not None and standalone:
+        raise UsageError("a standalone file has no --bundle-version; export a bundle with it, and the file from that")
+    fixed_shape = {} if frame is None else {"frame": _frame(frame)}
     source = Source.of(sources or [str(locations.default_run())])
     method = method or source.default_method
     T = samples if samples is not None else DEFAULT_SAMPLES if standalone else DEFAULT_T
@@ -151,6 +163,7 @@ def export(
         precision=precision,
         engine=engine,
         backend=backend,
+        bundle_version=bundle_version,
     )
     source.check_options(described, asked, standalone)
 
@@ -159,14 +172,16 @@ def export(
         console.log.info("%s", summary(bundle))
         return bundle
 
-    if standalone:
-        out = out if out.suffix.lower() == ".onnx" else out.with_name(f"{out.name}.onnx")
-        check_target(out)
-        with only_writer(out), tempfile.TemporaryDirectory() as scratch:
-            folder = source.paths[0] if source.kind is Kind.BUNDLE else write(Path(scratch) / out.stem).folder
-            write_standalone(Path(folder), out, method, T, precision)
-    else:
-        write(out)
+    with nullcontext() if source.kind is Kind.BUNDLE else making_a_bundle():
+        if standalone:
+            out = out if out.suffix.lower() == ".onnx" else out.with_name(f"{out.name}.onnx")
+            check_target(out)
+            with only_writer(out), tempfile.TemporaryDirectory() as scratch:
+                folder = source.paths[0] if source.kind is Kind.BUNDLE else write(Path(scratch) / out.stem).folder
+                write_standalone(Path(folder), out, method, T, precision, **fixed_shape)
+                signature_path(out).unlink(missing_ok=True)
+        else:
+            write(out)
     print(console.printable(str(out)))
 
 
@@ -181,6 +196,12 @@ def _size(text: str) -> tuple[int, int]:
     if not (sides := re.fullmatch(r"(\d+)(?:x(\d+))?", text.strip(), re.IGNORECASE)):
         raise UsageError(f"--size takes a side or a height and width, as in 224 or 192x256, not {text}")
     return int(sides[1]), int(sides[2] or sides[1])
+
+
+def _frame(text: str) -> tuple[int, int]:
+    if not (sides := re.fullmatch(r"([1-9]\d*)\s*x\s*([1-9]\d*)", text.strip(), re.IGNORECASE)):
+        raise UsageError(f"--frame takes the height and then the width in pixels, as in 1080x1920, not {text}")
+    return int(sides[1]), int(sides[2])
 
 
 def _three(name: str, text: str) -> list[float]:

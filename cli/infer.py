@@ -39,6 +39,7 @@ _LAYOUTS = {".csv": Format.CSV, ".txt": Format.TABLE}
 def infer(
     paths: Annotated[list[Path], typer.Argument(metavar="PATH", help="Images, or folders of them.")],
     model: options.Model = None,
+    trust: options.Trust = None,
     samples: options.Samples = None,
     budget: Annotated[
         float | None, typer.Option("--budget-ms", metavar="MS", help="Take the T that fits this time for each image.")
@@ -78,7 +79,9 @@ def infer(
         files = [str(file) for file in image_files(paths)]
         pictures = Pictures(explain, files, paths) if explain else None
         # A folder keeps the cores busy without the warm-up's second session, and one image would not repay it.
-        predictor = Predictor(model or locations.default_bundle(), backend, threads, warm_up=budget is not None)
+        predictor = Predictor(
+            model or locations.default_bundle(), backend, threads, warm_up=budget is not None, trust=trust
+        )
         if budget is not None:
             samples = predictor.samples_within(budget, method)
         settings = predictor.settings(samples, method, seed)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from edge_uq.bundle import locations
-from edge_uq.bundle.store import Bundle
+from edge_uq.bundle.store import SIGNATURE_FILE, Bundle
 from edge_uq.cli import options
 from edge_uq.cli.output.console import columns, printable
 from edge_uq.decision.ood_scores import Distances
@@ -21,6 +21,7 @@ def inspect(
     bundle: Annotated[
         Path | None, typer.Argument(metavar="BUNDLE", help="Default: your one under ./models, or the shipped one.")
     ] = None,
+    trust: options.Trust = None,
     method: options.RunMethod = None,
     samples: Annotated[
         int, typer.Option("--T", "-T", metavar="N", help="Default: the largest.", show_default=False)
@@ -35,7 +36,7 @@ def inspect(
     Example: edge-uq inspect models/reference-both --method tta --T 16
     """
     check_samples(samples)
-    opened = Bundle.open(bundle or locations.default_bundle())
+    opened = Bundle.open(bundle or locations.default_bundle(), trust)
     if check:
         return _check(opened)
     manifest = opened.manifest
@@ -44,7 +45,12 @@ def inspect(
         print(printable(f"This bundle accepts nothing: {cause}."), end="\n\n")
     rows = [
         ("model", manifest.name),
+        ("version", manifest.version or "-"),
         ("made by", f"{manifest.made_by}, format version {manifest.format_version}"),
+        ("made at", f"{manifest.created:%Y-%m-%d %H:%M:%S %Z}" if manifest.created else "-"),
+        ("made from", str(manifest.parent or "-")),
+        ("SHA-256", manifest.sha256),
+        ("signature", _signature(opened)),
         ("classes", ", ".join(_with_title(name, manifest.title(name)) for name in manifest.classes)),
         ("methods", ", ".join(manifest.methods)),
         (
@@ -68,6 +74,12 @@ def inspect(
             print(_overview(calibration, distances, samples))
             if name is None and shown.calibration_key in calibration.by_method:
                 print(_details(calibration, shown, samples, manifest.classes))
+
+
+def _signature(bundle: Bundle) -> str:
+    if bundle.trusted:
+        return "made by a trusted key"
+    return "not checked; give --trust" if (bundle.folder / SIGNATURE_FILE).exists() else "none"
 
 
 def _with_title(name: str, title: str) -> str:

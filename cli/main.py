@@ -18,7 +18,7 @@ _EXTRAS |= dict.fromkeys(
 )
 _EXTRAS |= dict.fromkeys(("fastapi", "starlette", "uvicorn", "anyio"), "serve")
 
-COMMANDS = ("train", "export", "calibrate", "infer", "serve", "monitor", "evaluate", "inspect", "benchmark")
+COMMANDS = ("train", "export", "calibrate", "sign", "infer", "serve", "monitor", "evaluate", "inspect", "benchmark")
 
 
 class _Command(PlainHelp):

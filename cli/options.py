@@ -45,6 +45,11 @@ Backend = Annotated[
 Threads = Annotated[
     int | None, typer.Option(metavar="N", help="The most cores to use. Default: all, and up to 8 for sampling.")
 ]
+Trust = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PUBLIC.pem", help="Open only a bundle that such a key signed. Default: EDGE_UQ_TRUST."),
+]
+BundleVersion = Annotated[str | None, typer.Option(metavar="TEXT", help="A version of your own, for the new bundle.")]
 Critical = Annotated[
     list[str] | None,
     typer.Option(metavar="CLASS", help="A class that must not be missed, or none. Needed unless every name is known."),

@@ -20,6 +20,7 @@ from edge_uq.service.limits import STOP_SECONDS, Limits
 
 def serve(
     model: options.Model = None,
+    trust: options.Trust = None,
     port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 takes any free one.")] = 8000,
     host: Annotated[
         str, typer.Option(metavar="ADDRESS", help="Any but a loopback address needs a token in EDGE_UQ_TOKEN.")
@@ -39,17 +40,21 @@ def serve(
 ) -> None:
     """Answer over HTTP, for a host in any language, with a page on which to drop pictures.
 
+    If the bundle is replaced, the new one answers once it has passed its checks.
+
     Example: edge-uq serve, and then curl --data-binary @lesion.jpg http://127.0.0.1:8000/predict
     """
     from edge_uq.service.access import TOKEN_VARIABLE, Access
     from edge_uq.service.app import create_app
     from edge_uq.service.server import listen, server_for, url
+    from edge_uq.service.updates import ServedBundle
 
     address = "127.0.0.1" if host == "localhost" else host
     access = Access(address, tuple(allow_host or ()), os.environ.get(TOKEN_VARIABLE) or None)
     with listen(access.address, port) as listener:
-        predictor = Predictor(model or locations.default_bundle(), backend, threads)
-        server = server_for(create_app(predictor, access, Limits(max_megabytes, max_megapixels, queue)))
+        predictor = Predictor(model or locations.default_bundle(), backend, threads, trust=trust)
+        served = ServedBundle(predictor, trust)
+        server = server_for(create_app(served, access, Limits(max_megabytes, max_megapixels, queue)))
         # The decoders' warnings quote a file's metadata, which may name the patient.
         warnings.filterwarnings("ignore", module=r"(PIL|pydicom|pillow_heif)\b")
         # uvicorn finishes the open requests and then raises the signal again, which would skip closing the device.
@@ -60,7 +65,7 @@ def serve(
         console.log.info(
             "model %s, back end %s, at %s (Ctrl-C stops)", predictor.name, predictor.backend, url(listener)
         )
-        with _ending_in_time(lambda: server.should_exit), predictor:
+        with _ending_in_time(lambda: server.should_exit), served:
             server.run([listener])
 
 

@@ -17,6 +17,7 @@ from PIL import Image
 from edge_uq.arrays import Floats
 from edge_uq.backends.thread_pool import ThreadPool, ahead
 from edge_uq.bundle import locations
+from edge_uq.bundle.signatures import Trust
 from edge_uq.bundle.store import Bundle
 from edge_uq.decision import quality
 from edge_uq.decision.lesions import lesion_result
@@ -68,13 +69,17 @@ class Predictor:
         threads: int | None = None,
         *,
         warm_up: bool = True,
+        trust: Trust = None,
     ) -> None:
-        """Without `warm_up` it starts sooner, and single images take longer."""
+        """Without `warm_up` it starts sooner, and single images take longer.
+
+        `trust` lists the files of public keys, one of which must have signed the bundle. Default: EDGE_UQ_TRUST.
+        """
         if threads is not None:
             check_integer("threads", threads, 1, 1024)
         self._pool, self._process = ThreadPool(threads), os.getpid()
         # The files are checked while the back end's library loads, and the calibration is read while the graphs open.
-        opening = self._pool.submit(lambda: bundle if isinstance(bundle, Bundle) else Bundle.open(Path(bundle)))
+        opening = self._pool.submit(_opened, bundle, trust)
         backends = candidates(backend)
         self.bundle = opening.result()
         self.name, self.classes = self.bundle.manifest.name, self.bundle.manifest.classes
@@ -350,6 +355,12 @@ class Predictor:
                 bundle_sha256=self.bundle.sha256,
                 image_sha256=image.input.sha256,
             )
+
+
+def _opened(bundle: str | os.PathLike[str] | Bundle, trust: Trust) -> Bundle:
+    if not isinstance(bundle, Bundle):
+        return Bundle.open(Path(bundle), trust)
+    return bundle if trust is None else Bundle.open(bundle.folder, trust)
 
 
 def _check_several(images: object, call: str) -> None:

@@ -38,10 +38,10 @@ def stored_as(key: str) -> Any:
 AnyModel = TypeVar("AnyModel", bound=FrozenModel)
 
 
-def read_versioned(kind: type[AnyModel], path: Path, newest: int) -> AnyModel:
-    """Read a run's or bundle's main file. The version is checked first: a newer file may have any shape."""
+def read_versioned(kind: type[AnyModel], path: Path, newest: int, contents: bytes | None = None) -> AnyModel:
+    """Read a run's or bundle's main file, or its `contents`. The version comes first: a newer file has any shape."""
     try:
-        fields = json.loads(path.read_bytes())
+        fields = json.loads(path.read_bytes() if contents is None else contents)
     except ValueError as error:
         raise BundleError(f"{path}: damaged, not valid JSON ({error}); copy the folder again") from error
     version = fields.get("format_version") if isinstance(fields, dict) else None

@@ -8,7 +8,7 @@ from itertools import repeat
 from pathlib import Path
 from typing import Literal
 
-from edge_uq.bundle.manifest import VariantName
+from edge_uq.bundle.manifest import VariantName, check_version
 from edge_uq.bundle.store import Bundle, check_replaceable
 from edge_uq.calibration.fitting.adaptation import adapted
 from edge_uq.calibration.fitting.fit import (
@@ -20,6 +20,7 @@ from edge_uq.calibration.fitting.fit import (
 from edge_uq.calibration.fitting.measurement import (
     CalibrationImages,
     CalibrationOutputs,
+    measure,
     of_known_classes,
     read_rejects,
     select_held_out,
@@ -66,15 +67,17 @@ def calibrate(
     parzen_measure: str = "variance",
     backend: str = "auto",
     columns: Columns = USUAL_COLUMNS,
+    bundle_version: str | None = None,
     track: ProgressCallback = silent,
 ) -> Bundle:
-    """Write to `out` a copy of the bundle `model`, calibrated on `data`.
+    """Write to `out` a copy of the bundle `model`, calibrated on `data`. The copy is not signed.
 
     Labelled images refit everything and, with `adapt`, teach a correction where one helps.
     Unlabelled ones refit the image distance and the OOD thresholds, and the bundle
     refers every image. `parzen` is a folder of field images, among which there may be unknown classes.
     """
     check_samples(T)
+    check_version(bundle_version)
     bundle = Bundle.open(model)
     check_replaceable(out)
     classes = bundle.manifest.classes
@@ -117,7 +120,9 @@ def calibrate(
         earlier, kept = sampler.bundle.calibration(sampler.backend)
         if not (labelled or earlier):
             return target
-        measured = measure_once(sampler, CalibrationImages(images, (), rejects), methods, T, track, kept)
+        # No signature covers the cache of samples.
+        take_samples = measure if bundle.trusted else measure_once
+        measured = take_samples(sampler, CalibrationImages(images, (), rejects), methods, T, track, kept)
         is_shown = target.manifest.suffix == bundle.for_backend(backends[0]).manifest.suffix
         if labelled and adapt:
             measured = adapted(measured, classes, policy, report=is_shown)
@@ -147,8 +152,8 @@ def calibrate(
             # Closed before the bundle is replaced: Windows cannot remove a file that is open.
             with closing(open_first(bundle.variant(name), able)) as sampler:
                 copy = copy.with_variant(name, calibrated(sampler, copy.variant(name)))
-        copy.seal(_calibrated_on(seen, prints))
-    return Bundle.open(out)
+        sealed = copy.changed(version=bundle_version).seal(_calibrated_on(seen, prints))
+    return Bundle(out, sealed.manifest)
 
 
 def _backends_by_variant(bundle: Bundle, backends: list[BackendName]) -> dict[VariantName | None, list[BackendName]]:

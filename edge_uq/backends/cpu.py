@@ -3,16 +3,16 @@
 import functools
 import threading
 from itertools import chain, product
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from edge_uq.arrays import Floats, PixelBatch
-from edge_uq.backends.onnx_runtime import CPU, open_session
+from edge_uq.backends.onnx_runtime import CPU, open_session, takes_files_in_memory
 from edge_uq.backends.protocol import OUTPUTS, Batch, Capacity, Outputs
 from edge_uq.backends.thread_pool import ThreadPool
 from edge_uq.bundle.manifest import Network
+from edge_uq.bundle.store import Bundle
 from edge_uq.views import as_rgba, render
 
 _MAX_VIEWS = 64
@@ -23,15 +23,13 @@ _MAX_BATCH_PIXELS = 4 * 160 * 160
 
 
 class CpuBackend:
-    def __init__(self, folder: Path, network: Network, pool: ThreadPool, batched: bool = False) -> None:
+    def __init__(self, bundle: Bundle, network: Network, pool: ThreadPool, batched: bool = False) -> None:
         """`batched` runs several small views in one pass. That pays for INT8, whose activations stay in the cache."""
         self._batched = batched
         rows = max(1, _MAX_ROW_VALUES // network.row_size)
         self.capacity = Capacity(_MAX_IMAGES, _MAX_VIEWS, rows)
-        self._graph, self._pool = folder / network.backbone, pool
-        self._open = functools.partial(open_session, provider=CPU, overflow_guard=network.int8_weight_bits == 8)
-        self._narrow = self._open(self._graph)
-        self._head = self._open(folder / network.head)
+        self._bundle, self._network, self._pool = bundle, network, pool
+        self._narrow, self._head = self._open(network.backbone, network.head)
         self._shared = [output.name for output in self._narrow.get_outputs()]
         self._wide: Any = None
         self._wide_turn = threading.Lock()
@@ -39,7 +37,7 @@ class CpuBackend:
     def warm_up(self) -> None:
         """Open a second session, which spreads a lone view over all cores. That pays from about twenty images on."""
         if self._pool.count > 1 and self._wide is None:
-            self._wide = self._open(self._graph, threads=self._pool.count)
+            (self._wide,) = self._open(self._network.backbone, threads=self._pool.count)
 
     def run(self, images: PixelBatch, batch: Batch) -> Outputs:
         views = len(batch.views)
@@ -60,6 +58,17 @@ class CpuBackend:
 
     def close(self) -> None:
         self._narrow = self._wide = self._head = None
+
+    def _open(self, *graphs: str, threads: int = 1) -> list[Any]:
+        """Given a path, ONNX Runtime maps the weights, and a later write to that file would change the answers."""
+        bundle, files = self._bundle, (*graphs, self._network.weights)
+        guard = self._network.int8_weight_bits == 8
+        session = functools.partial(open_session, provider=CPU, threads=threads, overflow_guard=guard)
+        if takes_files_in_memory():
+            contents = {name: bundle.read(name) for name in files}
+            return [session(bundle.folder / name, contents=contents) for name in graphs]
+        with bundle.on_disk(*files) as folder:
+            return [session(folder / name) for name in graphs]
 
     def _passes(self, backbone: Any, jobs: list[tuple[Floats, int]], batch: Batch) -> list[list[Floats]]:
         """Return the probabilities, features and statistics of each image and view."""

@@ -29,10 +29,24 @@ def webgpu_devices() -> list[Any]:
     return [device for device in runtime().get_ep_devices() if device.ep_name == WEBGPU]
 
 
+def takes_files_in_memory() -> bool:
+    """Return whether `open_session` takes `contents`. ONNX Runtime 1.23, the last for Python 3.10, does not."""
+    return hasattr(runtime().SessionOptions, "add_external_initializers_from_files_in_memory")
+
+
 def open_session(
-    graph: Path | bytes, provider: str, threads: int = 1, *, overflow_guard: bool = False, **provider_options: str
+    graph: Path | bytes,
+    provider: str,
+    threads: int = 1,
+    *,
+    overflow_guard: bool = False,
+    contents: dict[str, bytes] | None = None,
+    **provider_options: str,
 ) -> Any:
-    """Return a session. `overflow_guard` is for an INT8 graph whose weights take all eight bits."""
+    """Return a session. `overflow_guard` is for an INT8 graph whose weights take all eight bits.
+
+    `contents` holds the graph's file and that of its weights, by name. Nothing is then read from the disk.
+    """
     ort = runtime()
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
@@ -42,6 +56,11 @@ def open_session(
     # Without VNNI, which came with Ice Lake, an x86 core's sums of such weights overflow. This takes an exact kernel.
     if overflow_guard and "AVX512_ICL" not in np.show_config(mode="dicts")["SIMD Extensions"].get("found", ()):
         options.add_session_config_entry("session.x64quantprecision", "1")
+    name = graph if isinstance(graph, Path) else "the graph"
+    if contents and isinstance(graph, Path):
+        files = list(contents.values())
+        options.add_external_initializers_from_files_in_memory(list(contents), files, list(map(len, files)))
+        graph = contents[graph.name]
     try:
         if provider == WEBGPU:  # A plugin is chosen by its device, and not by its name.
             options.add_provider_for_devices(webgpu_devices()[:1], provider_options)
@@ -49,7 +68,6 @@ def open_session(
         else:
             session = ort.InferenceSession(graph, options, [(provider, provider_options)], enable_fallback=0)
     except Exception as error:  # ONNX Runtime's errors share no narrower base.
-        name = graph if isinstance(graph, Path) else "the graph"
         raise BackendError(f"{name}: ONNX Runtime cannot open it on {provider}: {error}") from error
     # Asked for a GPU that is not there, ONNX Runtime gives a working CPU session.
     if session.get_providers()[0] != provider:

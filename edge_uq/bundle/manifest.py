@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal
 
@@ -115,8 +116,24 @@ class Variant(FrozenModel):
         return graphs | {self.golden_file}
 
     @property
+    def gpu_files(self) -> set[str]:
+        return {name for network in self.networks for name in (network.sampler, network.weights)}
+
+    @property
     def calibration_files(self) -> set[str]:
         return {name for files in self.calibrations.values() for _, name in files}
+
+
+class Identity(FrozenModel):
+    """What tells one bundle from another."""
+
+    name: str
+    version: str | None
+    sha256: str
+
+    def __str__(self) -> str:
+        version = f" version {self.version}" if self.version else ""
+        return f"{self.name}{version} (SHA-256 {self.sha256})"
 
 
 class Manifest(Variant):
@@ -125,6 +142,11 @@ class Manifest(Variant):
     format_version: Literal[1, 2, 3, 4]
     name: str
     made_by: str
+    version: str | None = None
+    """Of the maker's choosing."""
+    created: datetime | None = None
+    parent: Identity | None = None
+    """The bundle that was calibrated again to make this one."""
     methods: tuple[Method, ...] = Field(min_length=1)
     """Those that the bundle serves; the first is its default."""
     classes: tuple[str, ...] = Field(min_length=2)
@@ -147,6 +169,10 @@ class Manifest(Variant):
     def size(self) -> int | tuple[int, int]:
         """The input's side, or its height and width. It is stored for hosts that read the manifest themselves."""
         return self.input.height if self.input.aspect == 1 else (self.input.height, self.input.width)
+
+    @property
+    def identity(self) -> Identity:
+        return Identity(name=self.name, version=self.version, sha256=self.sha256)
 
     def title(self, name: str) -> str:
         """Return a class's name in words. Formats 1 to 3 store none."""
@@ -177,10 +203,17 @@ class Manifest(Variant):
         return self
 
 
-def read_manifest(folder: Path) -> Manifest:
+def check_version(version: str | None) -> None:
+    if version is not None and not (version.strip() and version.isprintable()):
+        raise UsageError(f"a bundle's version is a line of text, as in 2.1.0, not {version!r}")
+
+
+def read_manifest(folder: Path, contents: bytes | None = None) -> Manifest:
+    """`contents` are those of its file, if that has been read already."""
     path = folder / MANIFEST_FILE
-    manifest = read_versioned(Manifest, path, BUNDLE_VERSION)
-    if manifest.sha256 != _checksum(json.loads(path.read_bytes())):
+    contents = path.read_bytes() if contents is None else contents
+    manifest = read_versioned(Manifest, path, BUNDLE_VERSION, contents)
+    if manifest.sha256 != _checksum(json.loads(contents)):
         raise BundleError(f"{path}: damaged or edited, its checksum does not match; copy the bundle again")
     return manifest
 

@@ -1,9 +1,13 @@
 """A bundle: the folder that is copied to the device."""
 
 import functools
+import hashlib
 import json
-import shutil
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import datetime, timezone
 from pathlib import Path
 
 import safetensors.numpy
@@ -19,6 +23,7 @@ from edge_uq.bundle.manifest import (
     read_manifest,
     write_manifest,
 )
+from edge_uq.bundle.signatures import Trust, signature_path, trusted_keys, verify
 from edge_uq.data.splits import Split, SplitFingerprints
 from edge_uq.decision.ood_scores import Distances
 from edge_uq.decision.thresholds import Calibration
@@ -27,27 +32,57 @@ from edge_uq.folders import visible_entries
 from edge_uq.progress import format_names
 from edge_uq.storage import check_writable, sha256
 
+SIGNATURE_FILE = signature_path(Path(MANIFEST_FILE)).name
+
 
 @dataclass(frozen=True)
 class Bundle:
+    """Take its files through `read` or `on_disk`. What lies in `folder` may have been swapped since it was opened."""
+
     folder: Path
     manifest: Manifest
+    trusted: tuple[bytes, ...] = ()
+    """The public keys, one of which signed it. Empty if no signature was asked for."""
 
     @classmethod
-    def open(cls, folder: Path) -> "Bundle":
-        """Open a bundle, checking every file against its checksum."""
-        if not folder.is_dir():
-            raise UsageError(f"{folder}: no such folder; `edge-uq export` makes a bundle")
-        if not (folder / MANIFEST_FILE).is_file():
-            mend = "it is a run: `edge-uq export` it" if (folder / "run.json").exists() else "copy the bundle again"
-            raise BundleError(f"{folder}: not a bundle, {MANIFEST_FILE} is missing; {mend}")
-        manifest = read_manifest(folder)
-        for name, checksum in manifest.files.items():
-            if not (folder / name).is_file():
-                raise BundleError(f"{folder / name}: missing; copy the bundle again")
-            if sha256(folder / name) != checksum:
-                raise BundleError(f"{folder / name}: damaged, its checksum does not match; copy the bundle again")
-        return cls(folder, manifest)
+    def open(cls, folder: Path, trust: Trust = None) -> "Bundle":
+        """Open a bundle, checking every file. If keys are trusted, here or in the environment, one must have signed."""
+        keys = trusted_keys(trust)
+        contents = manifest_contents(folder)
+        if keys:
+            verify(folder / MANIFEST_FILE, contents, keys)
+        bundle = cls(folder, read_manifest(folder, contents), keys)
+        bundle.check_files(allow_others=not keys)
+        return bundle
+
+    def check_files(self, allow_others: bool) -> None:
+        for name in self.manifest.files:
+            self.read(name)
+        if not allow_others and (others := _other_files(self.folder, self.manifest)):
+            raise BundleError(
+                f"{self.folder}: has added files that no signature covers ({format_names(others)}); remove them"
+            )
+
+    def read(self, name: str) -> bytes:
+        """Return a file's bytes, once those very bytes match its checksum. A bundle that is being built has none."""
+        path, checksums = self.folder / name, self.manifest.files
+        if not path.is_file():
+            raise BundleError(f"{path}: missing; copy the bundle again")
+        contents = path.read_bytes()
+        if checksums and checksums.get(name) != hashlib.sha256(contents).hexdigest():
+            raise BundleError(f"{path}: damaged or changed, its checksum does not match; copy the bundle again")
+        return contents
+
+    @contextmanager
+    def on_disk(self, *names: str) -> Iterator[Path]:
+        """Yield a folder with these files, for a library that takes only paths. Under trust it is a private copy."""
+        if not self.trusted:
+            yield self.folder
+            return
+        with tempfile.TemporaryDirectory(prefix="edge-uq-", ignore_cleanup_errors=True) as private:
+            for name in names:
+                Path(private, name).write_bytes(self.read(name))
+            yield Path(private)
 
     @property
     def sha256(self) -> str:
@@ -55,7 +90,7 @@ class Bundle:
         return self.manifest.sha256
 
     def tensors(self, name: str) -> Tensors:
-        return read_tensors(self.folder / name)
+        return safetensors.numpy.load(self.read(name))
 
     def golden(self) -> Tensors:
         """Return the self-test's picture, outputs and limits."""
@@ -86,17 +121,17 @@ class Bundle:
 
     def changed(self, **fields: object) -> "Bundle":
         """Return this bundle with other values in its manifest. Nothing is written."""
-        return Bundle(self.folder, self.manifest.model_copy(update=fields))
+        return replace(self, manifest=self.manifest.model_copy(update=fields))
 
     def seen(self) -> SplitFingerprints:
-        return {Split(split): known for split, known in json.loads((self.folder / SEEN_FILE).read_bytes()).items()}
+        return {Split(split): known for split, known in json.loads(self.read(SEEN_FILE)).items()}
 
     @functools.cached_property
     def calibrations(self) -> dict[str, tuple[Calibration, Distances]]:
         """By the back end that measured them."""
         return {
             backend: (
-                Calibration.model_validate_json((self.folder / files.thresholds).read_bytes()),
+                Calibration.model_validate_json(self.read(files.thresholds)),
                 Distances.from_tensors(self.tensors(files.distances)),
             )
             for backend, files in self.manifest.calibrations.items()
@@ -125,19 +160,34 @@ class Bundle:
         return self.changed(calibrations=self.manifest.calibrations | {backend: files})
 
     def copy_to(self, draft: Path, name: str) -> "Bundle":
-        """Begin a bundle in an empty folder, with this one's graphs and no calibration."""
+        """Begin a bundle in an empty folder, with this one's graphs and no calibration, version or signature."""
         variants = self.manifest.variants
         outdated = self.manifest.calibration_files.union(*(one.calibration_files for one in variants.values()))
         for file in self.manifest.files.keys() - outdated:
-            shutil.copyfile(self.folder / file, draft / file)
+            (draft / file).write_bytes(self.read(file))
         variants = {key: one.model_copy(update={"calibrations": {}}) for key, one in variants.items()}
-        return Bundle(draft, self.manifest).changed(name=name, calibrations={}, variants=variants)
+        return Bundle(draft, self.manifest).changed(
+            name=name, version=None, parent=self.manifest.identity, calibrations={}, variants=variants, files={}
+        )
 
-    def seal(self, seen: SplitFingerprints) -> None:
-        """Finish a bundle that is being built: record what it has met, and every file's checksum."""
+    def seal(self, seen: SplitFingerprints) -> "Bundle":
+        """Finish a bundle that is being built: record what it has met, the time, and every file's checksum."""
+        (self.folder / SIGNATURE_FILE).unlink(missing_ok=True)
         (self.folder / SEEN_FILE).write_text(json.dumps(seen), encoding="utf-8")
         files = {path.name: sha256(path) for path in visible_entries(self.folder) if path.name != MANIFEST_FILE}
-        write_manifest(self.folder, self.manifest.model_copy(update={"files": files}))
+        now = datetime.now(timezone.utc).replace(microsecond=0)
+        write_manifest(self.folder, self.changed(files=files, created=now).manifest)
+        return Bundle(self.folder, read_manifest(self.folder))
+
+
+def manifest_contents(folder: Path) -> bytes:
+    """Return the bytes that a bundle's signature covers, or say why the folder is no bundle."""
+    if not folder.is_dir():
+        raise UsageError(f"{folder}: no such folder; `edge-uq export` makes a bundle")
+    if not (folder / MANIFEST_FILE).is_file():
+        mend = "it is a run: `edge-uq export` it" if (folder / "run.json").exists() else "copy the bundle again"
+        raise BundleError(f"{folder}: not a bundle, {MANIFEST_FILE} is missing; {mend}")
+    return (folder / MANIFEST_FILE).read_bytes()
 
 
 def read_tensors(path: Path) -> Tensors:
@@ -155,12 +205,16 @@ def check_replaceable(out: Path) -> None:
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return
     try:
-        own = {MANIFEST_FILE, ".DS_Store", *read_manifest(out).files}
+        manifest = read_manifest(out)
     except (BundleError, OSError) as error:
         raise UsageError(
             f"{out}: exists and is not a bundle that this release can read; choose another --out"
         ) from error
-    if others := sorted(entry.name for entry in out.iterdir() if entry.name not in own):
+    if others := [name for name in _other_files(out, manifest) if name != ".DS_Store"]:
         raise UsageError(
             f"{out}: holds more than a bundle ({format_names(others)}); move that, or choose another --out"
         )
+
+
+def _other_files(folder: Path, manifest: Manifest) -> list[str]:
+    return sorted({entry.name for entry in folder.iterdir()} - {MANIFEST_FILE, SIGNATURE_FILE, *manifest.files})

@@ -56,7 +56,7 @@ def open_cpu_unchecked(bundle: Bundle, pool: ThreadPool | None = None) -> Sample
     return Sampler(
         bundle,
         "cpu",
-        [CpuBackend(bundle.folder, network, pool, batched) for network in bundle.manifest.networks],
+        [CpuBackend(bundle, network, pool, batched) for network in bundle.manifest.networks],
         pool=pool,
     )
 
@@ -68,7 +68,8 @@ def _open_cpu(bundle: Bundle, pool: ThreadPool | None) -> Sampler:
 def _open_cuda(bundle: Bundle, _: ThreadPool | None) -> Sampler:
     from edge_uq.backends.cuda import open_cuda
 
-    backends = [open_cuda(bundle.folder, network) for network in bundle.manifest.networks]
+    with bundle.on_disk(*bundle.manifest.gpu_files) as folder:
+        backends = [open_cuda(folder, network) for network in bundle.manifest.networks]
     return self_test.checked(bundle, Sampler(bundle, "cuda", backends))
 
 
@@ -81,7 +82,8 @@ def _load_webgpu() -> None:
 def _open_webgpu(bundle: Bundle, _: ThreadPool | None) -> Sampler:
     from edge_uq.backends.webgpu import open_webgpu
 
-    backends = [open_webgpu(bundle.folder, network) for network in bundle.manifest.networks]
+    with bundle.on_disk(*bundle.manifest.gpu_files) as folder:
+        backends = [open_webgpu(folder, network) for network in bundle.manifest.networks]
     return self_test.checked(bundle, Sampler(bundle, "webgpu", backends))
 
 

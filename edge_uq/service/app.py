@@ -12,14 +12,13 @@ from starlette.requests import ClientDisconnect
 
 from edge_uq.errors import EdgeUQError, ImageError, TooManyPixelsError, UsageError
 from edge_uq.imaging.loading import MAX_PIXELS, load_input_image
-from edge_uq.predictor import Predictor
 from edge_uq.result import Result
 from edge_uq.service.access import Access
-from edge_uq.service.health import SelfTest
 from edge_uq.service.limits import Limits
 from edge_uq.service.messages import Error, Explained, Health, Question, refusal
 from edge_uq.service.middleware import Guard, LingeringClose
-from edge_uq.service.work_queue import Answer, WorkQueue
+from edge_uq.service.updates import ServedBundle
+from edge_uq.service.work_queue import WorkQueue
 
 _PAGE = {
     "/": ("index.html", "text/html"),
@@ -47,7 +46,7 @@ _IMAGE_REQUEST = {
 }
 
 
-def create_app(predictor: Predictor, access: Access, limits: Limits) -> FastAPI:
+def create_app(served: ServedBundle, access: Access, limits: Limits) -> FastAPI:
     app = FastAPI(
         title="edge-uq",
         summary="Image classification with calibrated uncertainty. Not a medical device.",
@@ -62,7 +61,7 @@ def create_app(predictor: Predictor, access: Access, limits: Limits) -> FastAPI:
     )
     # The guard checks the token. This only puts it in the schema.
     bearer = [Depends(HTTPBearer(auto_error=False))] if access.token else []
-    app.include_router(_routes(predictor, limits), dependencies=bearer)
+    app.include_router(_routes(served, limits), dependencies=bearer)
     for path, (name, media_type) in _PAGE.items():
         app.add_route(path, _page_file(name, media_type), ["GET"], include_in_schema=False)
     for kind in (RoutingError, EdgeUQError, ClientDisconnect, Exception):
@@ -72,42 +71,48 @@ def create_app(predictor: Predictor, access: Access, limits: Limits) -> FastAPI:
     return app
 
 
-def _routes(predictor: Predictor, limits: Limits) -> APIRouter:
-    router, queue, self_test = APIRouter(), WorkQueue(limits), SelfTest(predictor)
+def _routes(served: ServedBundle, limits: Limits) -> APIRouter:
+    router, queue = APIRouter(), WorkQueue(limits)
+    max_pixels = min(limits.megapixels * 10**6, MAX_PIXELS)
 
-    async def answer(request: Request, call: Callable[..., Answer], as_json: Callable[[Answer], str]) -> Response:
+    async def answer(request: Request, call: str, as_json: Callable[[Any], str]) -> Response:
         question = Question.of(request.query_params)
         asked, roi = (question.T, question.method, question.seed), question.region()
-        predictor.settings(*asked)  # A wrong call need not wait for its turn.
+        with served.use() as (predictor, _):
+            predictor.settings(*asked)  # A wrong call need not wait for its turn.
 
         def work(upload: bytes) -> str:
-            spec, max_pixels = predictor.bundle.manifest.input, min(limits.megapixels * 10**6, MAX_PIXELS)
-            return as_json(call(load_input_image(upload, spec, roi=roi, max_pixels=max_pixels), *asked))
+            with served.use() as (predictor, self_test):
+                image = load_input_image(upload, predictor.bundle.manifest.input, roi=roi, max_pixels=max_pixels)
+                found = getattr(predictor, call)(image, *asked)
+            self_test.check_passed()
+            return as_json(found)
 
-        text = await queue.answer(request, work)
-        self_test.check_passed()
-        return Response(text, media_type="application/json")
+        return Response(await queue.answer(request, work), media_type="application/json")
 
     @router.post("/predict", response_model=Result, responses=_errors(*_ERRORS), openapi_extra=_IMAGE_REQUEST)
     async def predict(request: Request) -> Response:
         """Classify one image. The result is the same as a row of `edge-uq infer --format jsonl`."""
-        return await answer(request, predictor.predict, lambda result: json.dumps(result.as_json_dict()))
+        return await answer(request, "predict", lambda result: json.dumps(result.as_json_dict()))
 
     @router.post("/explain", response_model=Explained, responses=_errors(*_ERRORS), openapi_extra=_IMAGE_REQUEST)
     async def explain(request: Request) -> Response:
         """Classify one image, and say why: in plain words, with a heat map, and with each score's threshold."""
-        return await answer(request, predictor.explain, lambda found: Explained.of(found).model_dump_json())
+        return await answer(request, "explain", lambda found: Explained.of(found).model_dump_json())
 
     @router.get("/health", responses=_errors(401, 403, 500))
     async def health() -> Health:
         """Run the self-test, and say which bundle answers. While it fails, no image is answered."""
-        await self_test.run()
+        with served.use() as (predictor, self_test):
+            await self_test.run()
         self_test.check_passed()
         manifest, calibration = predictor.bundle.manifest, predictor.decision_rule.calibration
         return Health(
             self_test="passed",
             bundle_sha256=predictor.bundle.sha256,
             model=predictor.name,
+            version=manifest.version,
+            update_refused=served.refusal,
             backend=predictor.backend,
             classes=predictor.classes,
             titles={name: manifest.title(name) for name in predictor.classes},

@@ -14,6 +14,7 @@ class SelfTest:
     """It has a thread of its own, so that a full queue does not look like a dead service."""
 
     def __init__(self, predictor: Predictor) -> None:
+        self.predictor = predictor
         self._sampler, self._golden = predictor.sampler, predictor.sampler.bundle.golden()
         self._worker = ThreadPoolExecutor(1, "edge-uq-self-test")
         self._running: asyncio.Future[None] | None = None
@@ -30,6 +31,11 @@ class SelfTest:
         if self._fault:
             backend = self._sampler.backend
             raise HTTPException(500, f"the {backend} back end fails its self-test: {self._fault}; restart the service")
+
+    def close(self) -> None:
+        """Wait for a run that is under way, and then close the predictor."""
+        self._worker.shutdown()
+        self.predictor.close()
 
     def _test(self) -> None:
         try:

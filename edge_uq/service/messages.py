@@ -68,6 +68,8 @@ class Health(BaseModel):
     self_test: Literal["passed"] = Field(description="It has just been run on the back end.")
     bundle_sha256: str
     model: str
+    version: str | None = Field(description="The one that the bundle's maker gave it.")
+    update_refused: str | None = Field(description="Why the bundle that is in the folder now does not answer.")
     backend: str
     classes: tuple[str, ...]
     titles: dict[str, str] = Field(description="Each class's name in words.")

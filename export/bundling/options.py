@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from edge_uq.bundle.manifest import Precision
+from edge_uq.bundle.manifest import Precision, check_version
 from edge_uq.bundle.store import check_replaceable
 from edge_uq.calibration.fitting.measurement import CalibrationImages
 from edge_uq.calibration.fitting.policy import PolicyOptions
@@ -37,6 +37,7 @@ class ExportOptions:
     """None is FP32, except that the shipped run without images takes the shipped bundle's precision."""
     engine: Engine = Engine.ONNX
     backend: BackendName = BackendName.AUTO
+    bundle_version: str | None = None
 
     def policy(self, classes: Sequence[str]) -> Policy:
         return PolicyOptions(self.critical, self.max_error, self.sensitivity, self.prevalence, self.no_check).policy(
@@ -54,6 +55,7 @@ class ExportOptions:
     def check(self, classes: Sequence[str]) -> None:
         """Raise whatever error can be known before an image is read."""
         check_samples(self.T)
+        check_version(self.bundle_version)
         self.policy(classes)
         check_replaceable(self.out)
         self.backends()

@@ -65,7 +65,7 @@ def write_bundle(
         export = _Export(model, options, images, stored or {}, track, draft)
         write = {Precision.FP32: export.in_fp32, Precision.FP16: export.in_fp16, Precision.INT8: export.in_int8}
         main = write[options.precision or Precision.FP32]()
-        main.bundle.seal(model.seen)
+        main.bundle.changed(version=options.bundle_version).seal(model.seen)
     if main.cache:
         held, calibration = main.for_gate()
         if images:

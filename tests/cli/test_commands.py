@@ -161,3 +161,13 @@ def test_named_columns_are_remembered_from_train_to_export(cli, tmp_path):
 @pytest.mark.parametrize("command", ["train", "export", "calibrate", "infer", "evaluate", "inspect", "benchmark"])
 def test_help_gives_an_example(cli, command):
     assert f"Example: edge-uq {command}" in cli(command, "--help").out
+
+
+def test_frame_reaches_the_standalone_writer_as_height_and_width(cli, reference, monkeypatch, tmp_path):
+    asked = {}
+    monkeypatch.setattr("edge_uq.export.standalone.writer.write_standalone", lambda *_, **named: asked.update(named))
+    export = ["export", reference.bundle.folder, "--out", tmp_path / "one.onnx"]
+    assert (cli(*export, "--standalone", "--frame", "1080X1920").status, asked) == (0, {"frame": (1080, 1920)})
+    assert "give --standalone too" in cli(*export, "--frame", "1080x1920").err
+    for wrong in ("1080", "0x10", "", "1080x1920x3"):
+        assert "--frame takes the height and then the width" in cli(*export, "--standalone", "--frame", wrong).err

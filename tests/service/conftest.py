@@ -12,6 +12,7 @@ from edge_uq.service.access import Access
 from edge_uq.service.app import create_app
 from edge_uq.service.limits import Limits
 from edge_uq.service.server import listen, server_for, url
+from edge_uq.service.updates import ServedBundle
 
 
 @pytest.fixture(scope="session")
@@ -37,7 +38,7 @@ def serving(small):
 
         def start(token=None, **limits):
             listener = stack.enter_context(listen("127.0.0.1", 0))
-            server = server_for(create_app(small, Access(token=token), Limits(**limits)))
+            server = server_for(create_app(ServedBundle(small), Access(token=token), Limits(**limits)))
             thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
             thread.start()
             stack.callback(thread.join, 30)

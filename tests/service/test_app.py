@@ -23,13 +23,14 @@ from edge_uq.explanation.reasons import PLAIN_WORDS
 from edge_uq.service.access import Access
 from edge_uq.service.app import create_app
 from edge_uq.service.limits import Limits
+from edge_uq.service.updates import ServedBundle
 
 TOKEN = "a-token-for-the-tests"
 BEARER = {"Authorization": f"Bearer {TOKEN}"}
 
 
 def client(predictor, access=None, **limits):
-    transport = httpx.ASGITransport(create_app(predictor, access or Access(), Limits(**limits)))
+    transport = httpx.ASGITransport(create_app(ServedBundle(predictor), access or Access(), Limits(**limits)))
 
     def ask(path, body=None, headers=None):
         session = httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1:8000")

@@ -13,10 +13,10 @@ from typing import Any
 from edge_uq.backends.protocol import Capacity
 from edge_uq.backends.tensorrt.device import Gpu
 from edge_uq.bundle.manifest import Network
+from edge_uq.bundle.store import Bundle
 from edge_uq.errors import BackendError, DeviceMemoryError, importing_backend
 from edge_uq.imaging.input_spec import InputSpec
 from edge_uq.sampling.methods import DEFAULT_T
-from edge_uq.storage import sha256
 
 log = logging.getLogger(__name__)
 
@@ -112,10 +112,10 @@ def build_largest(trt: Any, folder: Path, network: Network, spec: InputSpec, gpu
             log.info("too little GPU memory for that build; trying batches of %d views", views)
 
 
-def plan_name(trt: Any, folder: Path, network: Network, gpu: Gpu) -> str:
+def plan_name(trt: Any, bundle: Bundle, network: Network, gpu: Gpu) -> str:
     """Return a plan's name. It holds for one graph, one version of TensorRT, one GPU and driver, and one platform."""
-    facts = [sha256(folder / network.sampler), sha256(folder / network.weights), *gpu.identity()]
-    facts += [platform.system(), platform.machine()]
+    checksums = [hashlib.sha256(bundle.read(name)).hexdigest() for name in (network.sampler, network.weights)]
+    facts = [*checksums, *gpu.identity(), platform.system(), platform.machine()]
     return f"tensorrt-{trt.__version__}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:24]}"
 
 

@@ -27,7 +27,7 @@ def having_met(predictor, paths, bundle_copy):
     """The same network, in a bundle that records these images as its training set."""
     other = Predictor(predictor.bundle, "cpu", warm_up=False)
     other.bundle = Bundle(bundle_copy, predictor.bundle.manifest)
-    other.bundle.seal({"train": [fingerprint(path).hex() for path in paths]})
+    other.bundle = other.bundle.seal({"train": [fingerprint(path).hex() for path in paths]})
     return other
 
 
