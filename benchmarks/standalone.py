@@ -1,21 +1,24 @@
-"""A standalone file against the runtime, on real frames of mixed shapes: the verdicts, and the time at the same T."""
+"""A standalone file against the runtime, on real frames of mixed shapes or of one: the verdicts, and the time."""
 
 import argparse
 import itertools
 import tempfile
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from held_back import held_back
 from markdown_tables import table
 from PIL import Image, ImageOps
-from timers import in_rounds, report, timer
+from timers import Timer, in_rounds, report, timer
 
 from edge_uq import Predictor, Verdict
 from edge_uq.backends.cores import usable_cores
 from edge_uq.backends.onnx_runtime import CPU, open_session
 from edge_uq.bundle import locations
+from edge_uq.bundle.store import Bundle
 from edge_uq.export import write_standalone
 from edge_uq.folders import find_images
 from edge_uq.imaging.artefacts import round_field
@@ -48,6 +51,20 @@ def mixed_frames(sources: list[list[Path]], count: int, seed: int) -> list[np.nd
     return [reshaped(load_picture(path), size, surround, rng) for path, size, surround in shapes]
 
 
+def one_size_frames(sources: list[list[Path]], count: int, seed: int, size: tuple[int, int]) -> list[np.ndarray]:
+    """Return the mixed frames as a camera of one (height, width) would give them: stretched, or between black bars."""
+    frames = []
+    for number, frame in enumerate(mixed_frames(sources, count, seed)):
+        picture = Image.fromarray(frame)
+        frames.append(np.asarray(ImageOps.pad(picture, size[::-1]) if number % 2 else picture.resize(size[::-1])))
+    return frames
+
+
+def time_per_frame(answer: Callable[[np.ndarray], object], frames: list[np.ndarray]) -> Timer:
+    turns = itertools.cycle(frames)
+    return timer(lambda _: answer(next(turns)), len(frames))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the model's own data, of which the test split is used")
@@ -56,42 +73,56 @@ def main() -> None:
     parser.add_argument("--frames", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--T", type=int, default=16)
+    parser.add_argument("--frame", type=lambda text: tuple(map(int, text.split("x"))), help="HxW, for a fixed size")
+    parser.add_argument("--precision")
+    parser.add_argument("--threads", type=int, default=usable_cores())
     arguments = parser.parse_args()
-    predictor, T = Predictor(arguments.model, "cpu", usable_cores()), arguments.T
+    T, fixed, threads = arguments.T, arguments.frame, arguments.threads
+    predictor = Predictor(arguments.model, "cpu", threads)
     with tempfile.TemporaryDirectory() as folder:
-        session = open_session(write_standalone(arguments.model, Path(folder) / "one.onnx", T=T), CPU, usable_cores())
+        path = write_standalone(arguments.model, Path(folder) / "one.onnx", None, T, arguments.precision, frame=fixed)
+        session, megabytes = open_session(path, CPU, threads), path.stat().st_size / 1e6
+    precision = session.get_modelmeta().custom_metadata_map["precision"]
     own = [Path(image.example.path) for image in held_back(arguments.data, predictor)]
     sources = [own, *(list(find_images(folder)) for folder in arguments.others)]
-    frames = mixed_frames(sources, arguments.frames, arguments.seed)
+    if fixed:
+        frames = one_size_frames(sources, arguments.frames, arguments.seed, fixed)
+    else:
+        frames = mixed_frames(sources, arguments.frames, arguments.seed)
 
     def from_the_file(frame: np.ndarray) -> tuple[Verdict, str]:
         (verdict,), (label,) = session.run(["verdict", "label"], {"image": frame})
         return list(Verdict)[verdict], predictor.classes[label]
 
-    def from_the_runtime(frame: np.ndarray) -> tuple[Verdict, str]:
-        result = predictor.predict(frame, T)
+    def from_a_runtime(runtime: Predictor, frame: np.ndarray) -> tuple[Verdict, str]:
+        result = runtime.predict(frame, T)
         return result.verdict, result.label
 
-    found, expected = (list(map(answer, frames)) for answer in (from_the_file, from_the_runtime))
-    pairs = list(zip(found, expected, strict=True))
-    shares = [
-        ["the runtime's verdict", sum(one[0] is other[0] for one, other in pairs), "≥ 0.99"],
-        ["its verdict and label", sum(one == other for one, other in pairs), ""],
-    ]
-    verdicts = ", ".join(f"{count} {verdict}" for verdict, count in Counter(one[0] for one in expected).items())
-    shapes = len({frame.shape for frame in frames})
-    print(f"{usable_cores()} cores, T={T}, {len(frames)} frames of {shapes} shapes: {verdicts}.\n")
-    rows = [[name, count, f"{count / len(frames):.3f}", target] for name, count, target in shares]
-    print(table(["the file gives", "frames", "share", "target"], rows))
+    runtimes = {"runtime": partial(from_a_runtime, predictor)}
+    if precision != predictor.bundle.manifest.precision:
+        in_float = Predictor(Bundle.open(arguments.model).for_backend("cuda"), "cpu", threads)
+        runtimes[f"runtime in {precision}"] = partial(from_a_runtime, in_float)
 
-    timers, picture = {}, load_picture(own[0])
-    for name, answer in (("file", from_the_file), ("runtime", from_the_runtime)):
-        timers[f"{name}, a fifth of the frames"] = timer(lambda turn, f=answer: list(map(f, frames[turn % 5 :: 5])))
-        for size in TIMED_SIZES:
-            frame = np.asarray(ImageOps.fit(picture, size))
-            timers[f"{name}, {size[0]}x{size[1]}"] = timer(lambda _, f=answer, frame=frame: f(frame), 5)
-    ratios = [(name, name.replace("file", "runtime"), "≤ 1.5" * ("fifth" in name)) for name in timers if "file" in name]
-    report(in_rounds(timers, ROUNDS), ratios)
+    found, rows = list(map(from_the_file, frames)), []
+    for name, answer in runtimes.items():
+        pairs = list(zip(found, map(answer, frames), strict=True))
+        rows.append([name, sum(one[0] is other[0] for one, other in pairs), sum(one == other for one, other in pairs)])
+    verdicts = ", ".join(f"{count} {verdict}" for verdict, count in Counter(one[0] for one in found).items())
+    print(f"{threads} threads, T={T}, a file of {megabytes:.1f} MB in {precision}.")
+    print(f"{len(frames)} frames of {len({frame.shape for frame in frames})} shapes: {verdicts}.\n")
+    print(table(["compared with", "the same verdict", "and the same label"], rows))
+
+    picture = load_picture(own[0])
+    works = {"a fifth of the frames": frames[::5]}
+    for size in [fixed[::-1]] if fixed else TIMED_SIZES:
+        works[f"{size[0]}x{size[1]} without a surround"] = [np.asarray(ImageOps.fit(picture, size))] * 5
+    timers = {
+        f"{name}, {work}": time_per_frame(answer, some)
+        for work, some in works.items()
+        for name, answer in {"file": from_the_file, **runtimes}.items()
+    }
+    target = "≤ 1" if fixed else "≤ 1.5"
+    report(in_rounds(timers, ROUNDS), [(f"file, {w}", f"{name}, {w}", target) for w in works for name in runtimes])
 
 
 if __name__ == "__main__":

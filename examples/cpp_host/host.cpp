@@ -42,6 +42,9 @@ public:
         return json::parse(value.get());
     }
 
+    // Height, width and 3. The first two are negative unless the file is for one size of frame.
+    std::vector<int64_t> shape() const { return session_.GetInputTypeInfo(0).GetTensorTypeAndShapeInfo().GetShape(); }
+
     Outputs run(Frame& frame) {
         auto memory = Ort::MemoryInfo::CreateCpu(OrtArenaAllocator, OrtMemTypeDefault);
         auto image = Ort::Value::CreateTensor(memory, frame.pixels.data(), frame.pixels.size(), frame.shape.data(), 3);
@@ -71,11 +74,23 @@ private:
     Ort::Session session_{nullptr};
 };
 
+Frame stretched(const Frame& stored, const std::vector<int64_t>& shape) {
+    Frame frame{shape, {}};
+    for (int64_t y = 0; y < shape[0]; ++y)
+        for (int64_t x = 0; x < shape[1]; ++x) {
+            const int64_t row = y * stored.shape[0] / shape[0], column = x * stored.shape[1] / shape[1];
+            const auto pixel = stored.pixels.begin() + 3 * (row * stored.shape[1] + column);
+            frame.pixels.insert(frame.pixels.end(), pixel, pixel + 3);
+        }
+    return frame;
+}
+
 void self_test(Model& model) {
     for (const auto& golden : model.fact("self_test")) {
         Frame frame{golden.at("shape"), {}};
         const std::string hex = golden.at("image");
         for (size_t at = 0; at < hex.size(); at += 2) frame.pixels.push_back(std::stoi(hex.substr(at, 2), nullptr, 16));
+        if (model.shape()[0] > 0) frame = stretched(frame, model.shape());
         for (const auto& [name, found] : model.run(frame)) {
             const std::vector<double> low = golden.at("outputs").at(name).at("low");
             const std::vector<double> high = golden.at("outputs").at(name).at("high");

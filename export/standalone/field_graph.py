@@ -1,4 +1,6 @@
-"""`imaging.field_of_view`, as operators that TensorRT accepts too. A channel is (1, 1, height, width)."""
+"""`imaging.field_of_view`, as operators that TensorRT accepts too."""
+
+from functools import partial, reduce
 
 import numpy as np
 from onnx import TensorProto
@@ -8,17 +10,15 @@ from edge_uq.imaging import field_of_view
 from edge_uq.imaging.input_spec import InputSpec, Surround
 
 
-def extremes(op: Builder, channels: list[str]) -> tuple[str, str]:
-    """Return each pixel's darkest and brightest level."""
-    return op("Min", *channels), op("Max", *channels)
-
-
 def field_box(op: Builder, channels: list[str], size: str) -> tuple[str, str]:
-    """Return the corner and the size of `field_of_view.field_box`. Like the frame's `size`, each is int64 (x, y)."""
-    content, sides = _content(op, *extremes(op, channels)), op("Cast", size, to=TensorProto.FLOAT)
+    """Return the corner and the size of `field_of_view.field_box`, from a frame's three (width, 1, height) channels.
+
+    Like the frame's `size`, each is int64 (x, y).
+    """
+    content, sides = _content(op, channels, axes=(0, 2)), op("Cast", size, to=TensorProto.FLOAT)
     starts, stops = [], []
-    for axis in (0, 1):
-        counts = op("Reshape", op("ReduceSum", content, [2 + axis]), [-1])
+    for axis, summed in ((0, [1, 2]), (1, [0, 1])):
+        counts = op("ReduceSum", content, summed, keepdims=0)
         stray = op("Mul", op("Gather", sides, 1 - axis), field_of_view.STRAY_SHARE)
         filled, place = op("Greater", counts, stray), places(op, op("Gather", size, axis))
         starts.append(op("ReduceMin", op("Where", filled, place, op("Gather", sides, axis))))
@@ -29,11 +29,14 @@ def field_box(op: Builder, channels: list[str], size: str) -> tuple[str, str]:
     return op("Cast", corner, to=TensorProto.INT64), op("Cast", extent, to=TensorProto.INT64)
 
 
-def field_mask(op: Builder, spec: InputSpec, darkest: str, brightest: str) -> str:
-    """Return `field_of_view.field_mask` of an input image as (1, 1, height, width), with ones where that gives None."""
+def field_mask(op: Builder, spec: InputSpec, channels: list[str]) -> str:
+    """Return `field_of_view.field_mask` of an input image, with ones where that gives None.
+
+    It is (1, 1, height, width), as each of the three channels is.
+    """
     if spec.surround is Surround.IGNORE:
         return op("Identity", np.ones((1, 1, spec.height, spec.width)))
-    content = _content(op, darkest, brightest)
+    content = _content(op, channels, axes=(2, 3))
     # A product with a triangle of ones counts the content between each pixel and one edge.
     across, down = np.tri(spec.width), np.tri(spec.height)
     from_a_side = op("Min", op("MatMul", content, across), op("MatMul", content, across.T))
@@ -45,13 +48,20 @@ def field_mask(op: Builder, spec: InputSpec, darkest: str, brightest: str) -> st
     return op("Max", inside, flag(op, "Less", op("ReduceMean", inside), field_of_view.MIN_FIELD_SHARE))
 
 
-def _content(op: Builder, darkest: str, brightest: str) -> str:
-    """Return 0 for a black pixel if a corner is black, likewise for white, and otherwise 1."""
+def _content(op: Builder, channels: list[str], axes: tuple[int, int]) -> str:
+    """Return 0 for a black pixel if a corner is black, likewise for white, and otherwise 1.
 
-    def corners(levels: str) -> str:
-        return op("Gather", op("Gather", levels, [0, -1], axis=2), [0, -1], axis=3)
+    The channels are uint8 or float32, with the picture's sides along the `axes`.
+    """
 
+    def any_channel(comparison: str, level: str) -> str:
+        level = op("CastLike", level, channels[0])
+        return reduce(partial(op, "Or"), [op(comparison, channel, level) for channel in channels])
+
+    corners = [op("Gather", op("Gather", one, [0, -1], axis=axes[0]), [0, -1], axis=axes[1]) for one in channels]
+    corners = [op("Cast", corner, to=TensorProto.FLOAT) for corner in corners]
     black, white = float(field_of_view.BLACK), float(field_of_view.WHITE)
-    above = op("Where", op("Greater", op("ReduceMin", corners(brightest)), black), -1.0, black)
-    below = op("Where", op("Less", op("ReduceMax", corners(darkest)), white), 256.0, white)
-    return op("Cast", op("And", op("Greater", brightest, above), op("Less", darkest, below)), to=TensorProto.FLOAT)
+    lowest = op("Where", op("Greater", op("ReduceMin", op("Max", *corners), keepdims=0), black), 0.0, black + 1)
+    highest = op("Where", op("Less", op("ReduceMax", op("Min", *corners), keepdims=0), white), 255.0, white - 1)
+    content = op("And", any_channel("GreaterOrEqual", lowest), any_channel("LessOrEqual", highest))
+    return op("Cast", content, to=TensorProto.FLOAT)

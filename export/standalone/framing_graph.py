@@ -1,7 +1,7 @@
 """`InputSpec` and `load_input_image`, from a frame of any size to the input image, as operators for TensorRT too.
 
-No tensor's shape depends on the pixels. The field of view, the cut and the padding only move the weights of two matrix
-products. Sizes and corners are (2,): across, and then down.
+No tensor's shape depends on the pixels. The field of view, the cut and the padding only move windows of a set length
+along the frame's sides, and the weights within them. Sizes and corners are (2,): across, and then down.
 """
 
 import math
@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 from edge_uq.export.graph.editing import Builder, flag, places
 from edge_uq.export.standalone.field_graph import field_box
@@ -18,7 +18,11 @@ from edge_uq.imaging import input_spec, tensor_resize
 from edge_uq.imaging.input_spec import Fit, InputSpec, Interpolation, ResizeThenCrop, Surround
 
 MAX_SIDE = 16384
-"""The weights grow with the frame's sides. A longer side is cut to this, and the frame is marked as oversized."""
+"""A longer side is cut to this, and the frame is marked as oversized."""
+_ANY_SIZE = ("height", "width")
+# The resized pixels that share one window of the frame.
+_BLOCK = 12
+_REACH = {Interpolation.NEAREST: 1, Interpolation.BILINEAR: 1, Interpolation.BICUBIC: 2, Interpolation.LANCZOS: 3}
 _FLOAT, _INT = TensorProto.FLOAT, TensorProto.INT64
 _PILLOW_BITS = 22
 
@@ -46,46 +50,89 @@ class _Placement(NamedTuple):
     shown: str
 
 
-def add_framing(op: Builder, image: str, spec: InputSpec) -> Framed:
-    """Return the input image that `spec` makes of a uint8 (height, width, 3) frame."""
-    # TensorRT allows no operator on uint8 but the Cast.
-    levels = op("Cast", image, to=_FLOAT)
+class _Side(NamedTuple):
+    """One side of the frame, and where the field of view lies along it. Each is an int64 scalar."""
+
+    pixels: str
+    corner: str
+    field: str
+    window: str
+    """As many neighbouring pixels as a block of resized ones can be made from, wherever the field lies."""
+
+
+def add_framing(op: Builder, spec: InputSpec, fixed: tuple[int, int] | None = None) -> Framed:
+    """Add the input `image`, a uint8 frame of any or a `fixed` (height, width), and return what `spec` makes of it."""
+    op.graph.input.append(helper.make_tensor_value_info("image", TensorProto.UINT8, [*(fixed or _ANY_SIZE), 3]))
+    # Bytes are faster to move and compare, but TensorRT allows no operator on uint8 except the Cast.
+    levels = "image" if fixed else op("Cast", "image", to=_FLOAT)
     longest = op("ReduceMax", op("Cast", op("Shape", levels), to=_FLOAT))
-    planes = op("Unsqueeze", op("Transpose", levels, perm=[2, 0, 1]), [0])
-    channels = [op("Slice", planes, [one, 0, 0], [one + 1, MAX_SIDE, MAX_SIDE], [1, 2, 3]) for one in range(3)]
-    size = op("Gather", op("Shape", channels[0]), [3, 2])
-    corner, frame = field_box(op, channels, size) if spec.surround is Surround.CROP else (op("Mul", size, 0), size)
+    if not fixed:
+        levels = op("Slice", levels, [0, 0], [MAX_SIDE, MAX_SIDE])
+    size = op("Gather", op("Shape", levels), [1, 0])
+    columns = op("Transpose", op("Reshape", levels, [0, -1]), perm=[1, 0])
+    columns = op("Reshape", columns, op("Concat", [-1, 3], op("Gather", size, [1]), axis=0))
+    corner, frame = op("Mul", size, 0), size
+    if spec.surround is Surround.CROP:
+        corner, frame = field_box(op, [op("Gather", columns, [channel], axis=1) for channel in range(3)], size)
 
-    sides, target = op("Cast", frame, to=_FLOAT), _pair(op, spec.width, spec.height)
-    exact = (
-        _two_steps(op, frame, target, spec.two_steps, spec.fit)
-        if spec.two_steps
-        else _FITS[spec.fit](op, frame, target)
-    )
-    magnification = op("ReduceMax", _ratio(op, exact.resized, exact.length))
+    target = _pair(op, spec.width, spec.height)
+    if spec.two_steps:
+        placed = _two_steps(op, frame, target, spec.two_steps, spec.fit)
+    else:
+        placed = _FITS[spec.fit](op, frame, target)
+    sides = _Side(size, corner, frame, _windows(op, spec, size))
 
-    def along(axis: int, outputs: int) -> tuple[str, str]:
-        """Return the weights as (outputs, the frame's side), and (outputs, 1) that is 0 for padding."""
-        placement = _Placement(*(op("Gather", part, axis) for part in exact))
-        number = op("Sub", np.arange(outputs)[:, None], op("Div", op("Sub", outputs, placement.shown), 2))
-        kept = op("Min", op("Max", number, 0), op("Sub", placement.shown, 1))
-        place = op("Sub", places(op, op("Gather", size, axis)), op("Cast", op("Gather", corner, axis), to=_FLOAT))
-        in_field = op("Mul", flag(op, "Greater", place, -1), flag(op, "Less", place, op("Gather", sides, axis)))
-        return _weights(op, spec, placement, op("Add", kept, placement.cut), place, in_field), op("Equal", number, kept)
-
-    def whole_levels(sums: str) -> str:
-        return op("Clip", op("Floor", op("Add", sums, 0.5)), 0.0, 255.0)
+    def resized(lines: str, axis: int, outputs: int) -> tuple[str, str]:
+        placement, side = ([op("Gather", part, axis) for part in parts] for parts in (placed, sides))
+        return _resized(op, spec, lines, _Placement(*placement), _Side(*side), outputs)
 
     # Pillow rounds after each pass. It resizes the width first, unless a new release meets a very tall frame.
-    (across, columns), (down, rows) = along(0, spec.width), along(1, spec.height)
-    across = op("Transpose", across, perm=[1, 0])
-    narrowed = whole_levels(op("Concat", *(op("MatMul", channel, across) for channel in channels), axis=1))
-    resized = whole_levels(op("MatMul", down, narrowed))
+    narrowed, shown_columns = resized(op("Reshape", columns, [0, -1]), 0, spec.width)
+    rows = op("Transpose", op("Reshape", narrowed, [3 * spec.width, -1]), perm=[1, 0])
+    pixels, shown_rows = resized(rows, 1, spec.height)
+    planes = op("Transpose", op("Reshape", pixels, [1, *spec.shape]), perm=[0, 3, 1, 2])
     if spec.fit is Fit.PAD or spec.two_steps:
-        fill = np.array(spec.fill, float).reshape(1, 3, 1, 1)
-        resized = op("Where", op("And", rows, op("Transpose", columns, perm=[1, 0])), resized, fill)
-    planes = op("Reshape", resized, [1, 3, spec.height, spec.width])
-    return Framed(planes, sides, magnification, flag(op, "Greater", longest, MAX_SIDE))
+        shown = op("And", shown_rows, op("Transpose", shown_columns, perm=[1, 0]))
+        planes = op("Where", shown, planes, np.array(spec.fill, float).reshape(1, 3, 1, 1))
+    magnification = op("ReduceMax", _ratio(op, placed.resized, placed.length))
+    return Framed(planes, op("Cast", frame, to=_FLOAT), magnification, flag(op, "Greater", longest, MAX_SIDE))
+
+
+def _windows(op: Builder, spec: InputSpec, size: str) -> str:
+    """Return each side's `window`. A field that fills the frame is shrunk the most, so it needs the widest."""
+    first_step, span = spec.two_steps or spec, _BLOCK + 2 * _REACH[spec.interpolation]
+    widest = op("Div", op("Mul", size, span), [first_step.width, first_step.height])
+    if spec.fit is Fit.PAD:
+        # Both sides shrink as much as the one that must shrink more.
+        widest = op("Max", widest, _swapped(op, widest))
+    return op("Min", op("Add", op("Max", widest, span), 2), size)
+
+
+def _resized(
+    op: Builder, spec: InputSpec, lines: str, placement: _Placement, side: _Side, outputs: int
+) -> tuple[str, str]:
+    """Return (side, N) lines as float32 (outputs, N) in whole levels, and (outputs, 1) that is false for padding."""
+    number = op("Sub", np.arange(outputs)[:, None], op("Div", op("Sub", outputs, placement.shown), 2))
+    kept = op("Min", op("Max", number, 0), op("Sub", placement.shown, 1))
+    uncut = op("Add", kept, placement.cut)
+    place = _window(op, spec, placement, side, op("Gather", uncut, np.arange(outputs) // _BLOCK * _BLOCK))
+    weights = _weights(op, spec, placement, side, uncut, place)
+    sources = op("Min", op("Add", op("Cast", place, to=_INT), side.corner), op("Sub", side.pixels, 1))
+    # One product for all blocks takes twice as long, since its operands no longer fit the cache.
+    blocks = []
+    for first in range(0, outputs, _BLOCK):
+        near = op("Cast", op("Gather", lines, op("Gather", sources, first)), to=_FLOAT)
+        blocks.append(op("MatMul", op("Slice", weights, [first], [first + _BLOCK]), near))
+    levels = op("Clip", op("Floor", op("Add", op("Concat", *blocks, axis=0), 0.5)), 0.0, 255.0)
+    return levels, op("Equal", number, kept)
+
+
+def _window(op: Builder, spec: InputSpec, placement: _Placement, side: _Side, number: str) -> str:
+    """Return (N, window) places in the field of view, from the first that each of (N, 1) resized pixels may need."""
+    scale = _ratio(op, placement.length, placement.resized)
+    centre = op("Mul", op("Add", op("Cast", number, to=_FLOAT), 0.5), scale)
+    first = op("Floor", op("Sub", centre, op("Mul", op("Max", scale, 1.0), float(_REACH[spec.interpolation]))))
+    return op("Add", op("Relu", op("Add", first, op("Cast", placement.start, to=_FLOAT))), places(op, side.window))
 
 
 def _pair(op: Builder, across: int, down: int) -> str:
@@ -139,11 +186,8 @@ def _two_steps(op: Builder, frame: str, target: str, steps: ResizeThenCrop, fit:
     return _Placement(_pair(op, 0, 0), frame, resized, cut, shown)
 
 
-def _exact_weights(op: Builder, spec: InputSpec, placement: _Placement, number: str, place: str, in_field: str) -> str:
-    """Return the weight of each of the frame's pixels in the resized pixels that have these (outputs, 1) numbers.
-
-    `place` counts the frame's pixels from the start of the field of view.
-    """
+def _exact_weights(op: Builder, spec: InputSpec, placement: _Placement, side: _Side, number: str, place: str) -> str:
+    """Return the weight of each `place` of a window in the resized pixels that have these (N, 1) numbers."""
     # A centre's whole part is found in integers: far into a large frame, float32 has few digits left for the rest.
     above, below = op("Mul", op("Add", op("Mul", number, 2), 1), placement.length), op("Mul", placement.resized, 2)
     whole = op("Div", above, below)
@@ -155,17 +199,19 @@ def _exact_weights(op: Builder, spec: InputSpec, placement: _Placement, number: 
         return flag(op, "Equal", apart, 0)
     apart = op("Abs", op("Add", apart, _ratio(op, op("Sub", placement.resized, rest), below)))
     distance = op("Div", apart, op("Max", _ratio(op, placement.length, placement.resized), 1.0))
+    in_field = flag(op, "Less", place, op("Cast", side.field, to=_FLOAT))
     weights = op("Mul", _FILTERS[spec.interpolation](op, distance), in_field)
     return op("Div", weights, op("ReduceSum", weights, [1]))
 
 
-def _weights(op: Builder, spec: InputSpec, placement: _Placement, number: str, place: str, in_field: str) -> str:
+def _weights(op: Builder, spec: InputSpec, placement: _Placement, side: _Side, number: str, place: str) -> str:
     """Return `_exact_weights`, rounded to as many bits as the resizing library keeps."""
-    weights, unit = _exact_weights(op, spec, placement, number, place, in_field), op("Identity", 2.0**_PILLOW_BITS)
+    weights, unit = _exact_weights(op, spec, placement, side, number, place), op("Identity", 2.0**_PILLOW_BITS)
     if spec.two_steps and spec.two_steps.as_tensor and spec.interpolation in tensor_resize.FILTERS:
         # The largest weight must fit an int16. It is often at an edge, which may have been cut off.
         ends = op("Mul", op("Sub", placement.resized, 1), [[0], [1]])
-        both = op("Concat", weights, _exact_weights(op, spec, placement, ends, place, in_field), axis=0)
+        at_ends = _exact_weights(op, spec, placement, side, ends, _window(op, spec, placement, side, ends))
+        both = op("Concat", weights, at_ends, axis=0)
         units = 2.0 ** np.arange(_PILLOW_BITS + 1)
         fits = flag(op, "Less", op("Mul", op("ReduceMax", both, keepdims=0), units), 2**15 - 0.5)
         unit = op("ReduceMax", op("Mul", fits, units))

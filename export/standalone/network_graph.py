@@ -17,6 +17,8 @@ from edge_uq.export.precision.qdq import SAFE_WEIGHT_BITS
 from edge_uq.runtime.batching import BatchPlanner
 from edge_uq.sampling.methods import Method
 
+NETWORK = "network"
+"""The names of the networks' tensors start with this."""
 _EVERYTHING = Capacity(1, 2**20, 2**20)
 
 
@@ -24,10 +26,10 @@ def add_networks(op: Builder, planes: str, bundle: Bundle, method: Method, sampl
     """Return the (T, classes) samples, the (D,) features and the (K,) statistics of an input image's planes."""
     spec, outputs = bundle.manifest.input, []
     for number, _, batch in BatchPlanner(bundle).steps([method], range(samples), 0, _EVERYTHING):
-        name, feed = f"network{number}", graph_feed(np.zeros((1, *spec.shape), np.uint8), batch)
+        name, feed = f"{NETWORK}{number}", graph_feed(np.zeros((1, *spec.shape), np.uint8), batch)
         network, views = (
             bundle.manifest.networks[number],
-            _add_views(op, planes, bundle.manifest, feed, f"{name}/viewer/"),
+            _add_views(op, planes, bundle.manifest, feed, f"viewer{number}/"),
         )
         joined = _joined(bundle, [network.backbone, network.head], views, feed, name)
         if bundle.manifest.precision is Precision.INT8 and network.int8_weight_bits != SAFE_WEIGHT_BITS:

@@ -6,22 +6,19 @@ import numpy as np
 
 from edge_uq.decision import quality
 from edge_uq.export.graph.editing import Builder, flag
-from edge_uq.export.standalone.field_graph import extremes, field_mask
+from edge_uq.export.standalone.field_graph import field_mask
 from edge_uq.export.standalone.framing_graph import Framed
 from edge_uq.imaging.input_spec import InputSpec
 
-# The four second differences, as kernels.
-_BENDS = np.zeros((4, 3, 3), np.float32)
-_BENDS[:, 1, 1] = -2
-_BENDS[0, 1, ::2] = _BENDS[1, ::2, 1] = _BENDS[2, (0, 2), (0, 2)] = _BENDS[3, (0, 2), (2, 0)] = 1
+_DIRECTIONS = ((0, 1), (1, 0), (1, 1), (1, -1))
 
 
 def add_quality(op: Builder, image: Framed, spec: InputSpec) -> tuple[dict[str, str], str]:
     """Return the score of each check but `heavily-compressed`, and the highest level. Each is (1,)."""
     planes = image.planes
     channels = op.several("Split", 3, planes, axis=1, num_outputs=3)
-    darkest, brightest = extremes(op, channels)
-    field = field_mask(op, spec, darkest, brightest)
+    darkest, brightest = op("Min", *channels), op("Max", *channels)
+    field = field_mask(op, spec, channels)
 
     def total(values: str) -> str:
         return op("ReduceSum", op("Reshape", values, [-1]))
@@ -40,10 +37,17 @@ def add_quality(op: Builder, image: Framed, spec: InputSpec) -> tuple[dict[str, 
 
     def detail(cell: int) -> str:
         """Return the cells' mean second difference in each direction, as (4,)."""
-        if min(spec.height, spec.width) < len(_BENDS[0]) * cell:
-            return op("Identity", np.zeros(len(_BENDS)))
-        inner = op("Slice", flag(op, "Greater", pooled(field, cell), 0.999), [1, 1], [-1, -1], [2, 3])
-        return mean_inside(op("Abs", op("Conv", pooled(green, cell), _BENDS[:, None])), inner)
+        if min(spec.height, spec.width) < 3 * cell:
+            return op("Identity", np.zeros(len(_DIRECTIONS)))
+        cells, last = pooled(green, cell), np.array([spec.height, spec.width]) // cell - 1
+
+        def shifted(values: str, step: np.ndarray) -> str:
+            return op("Slice", values, 1 + step, last + step, [2, 3])
+
+        steps, still = np.array(_DIRECTIONS), np.zeros(2, int)
+        pairs = op("Concat", *(op("Add", shifted(cells, step), shifted(cells, -step)) for step in steps), axis=1)
+        bends = op("Abs", op("Sub", pairs, op("Mul", shifted(cells, still), 2.0)))
+        return mean_inside(bends, shifted(flag(op, "Greater", pooled(field, cell), 0.999), still))
 
     green, cell = channels[1], quality.lesion_cell(spec)
     fine, coarse = detail(2), detail(4)

@@ -34,26 +34,29 @@ class Case(TypedDict):
     outputs: dict[str, Bounds]
 
 
-def golden_cases(predictor: Predictor, method: Method, T: int) -> list[Case]:
-    """Return the self-test. Its bounds hold the runtime's answers for each frame under slight changes of light."""
+def golden_cases(predictor: Predictor, method: Method, T: int, fixed: tuple[int, int] | None) -> list[Case]:
+    """Return the self-test. Its bounds hold the runtime's answers for each frame under slight changes of light.
+
+    For a `fixed` size the frames are still stored small, and the host stretches them.
+    """
     manifest, cases = predictor.bundle.manifest, []
     jitter = _EXACT_JITTER if manifest.precision is Precision.FP32 else _ROUNDED_JITTER
     rng = np.random.default_rng(0)
     for frame in _frames(manifest.input):
         gains = 1 + jitter * np.linspace(-1, 1, _TRIES)
         tries = [(frame * gain + rng.random(frame.shape)).clip(0, 255).astype(np.uint8) for gain in gains]
-        answers = [runtime_outputs(predictor, one, method, T) for one in tries]
+        answers = [runtime_outputs(predictor, _stretched(one, fixed), method, T) for one in tries]
         bounds = {name: _bounds(np.array([answer[name] for answer in answers]), jitter) for name in answers[0]}
         cases.append(Case(shape=list(frame.shape), image=frame.tobytes().hex(), outputs=bounds))
     return cases
 
 
-def failures(session: Any, cases: list[Case]) -> Iterator[str]:
+def failures(session: Any, cases: list[Case], fixed: tuple[int, int] | None = None) -> Iterator[str]:
     """Run the self-test in an ONNX Runtime session, as a host does, and yield each output that is out of bounds."""
     names = [output.name for output in session.get_outputs()]
     for case in cases:
         frame = np.frombuffer(bytes.fromhex(case["image"]), np.uint8).reshape(case["shape"])
-        for name, found in zip(names, session.run(None, {"image": frame}), strict=True):
+        for name, found in zip(names, session.run(None, {"image": _stretched(frame, fixed)}), strict=True):
             low, high = case["outputs"][name]["low"], case["outputs"][name]["high"]
             if not (len(found) == len(low) and np.all((low <= found) & (found <= high))):
                 yield f"`{name}` is {found}, and not between {np.array(low)} and {np.array(high)}"
@@ -76,6 +79,14 @@ def runtime_outputs(predictor: Predictor, frame: Pixels, method: Method | str, T
         "reasons": [int(reason in result.reasons) for reason in REASONS],
         "jpeg_limit": [compression_limit(predictor.decision_rule) / min(image.magnification, 1.0)],
     }
+
+
+def _stretched(frame: Pixels, size: tuple[int, int] | None) -> Pixels:
+    """Return the frame at a (height, width), by a rule in whole numbers that every host can follow exactly."""
+    if size is None:
+        return frame
+    rows, columns = (np.arange(new) * old // new for new, old in zip(size, frame.shape, strict=False))
+    return frame.take(columns, axis=1)[rows]
 
 
 def _frames(spec: InputSpec) -> list[Pixels]:

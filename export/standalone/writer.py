@@ -4,19 +4,20 @@ import json
 from pathlib import Path
 
 import onnx
-from onnx import TensorProto, helper
+from onnx import helper
 
 from edge_uq.backends.onnx_runtime import CPU, open_session
-from edge_uq.bundle.manifest import Precision
+from edge_uq.bundle.manifest import Precision, VariantName
 from edge_uq.bundle.store import Bundle
 from edge_uq.decision.ood_scores import DISTANCES
 from edge_uq.decision.verdict import method_calibration
 from edge_uq.errors import ExportError, UsageError
 from edge_uq.export.graph.editing import Builder, as_model, replace_nodes
-from edge_uq.export.standalone.framing_graph import add_framing
+from edge_uq.export.standalone.fixed_graph import settled
+from edge_uq.export.standalone.framing_graph import MAX_SIDE, add_framing
 from edge_uq.export.standalone.network_graph import add_networks
 from edge_uq.export.standalone.self_test import failures, golden_cases
-from edge_uq.export.standalone.verdict_graph import REASONS, add_verdict
+from edge_uq.export.standalone.verdict_graph import MIN_SIDE, REASONS, add_verdict
 from edge_uq.predictor import Predictor, Settings
 from edge_uq.result import CalibrationStatus, Verdict
 from edge_uq.sampling.methods import Method
@@ -34,26 +35,43 @@ def check_target(out: Path) -> None:
         raise UsageError(f"{out}: exists and is not a standalone file of edge-uq's; choose another --out")
 
 
+def check_frame(frame: tuple[int, int] | None) -> None:
+    """Refuse a size at which no frame could be accepted."""
+    if frame is None:
+        return
+    if len(frame) != 2 or not all(isinstance(side, int) and MIN_SIDE <= side <= MAX_SIDE for side in frame):
+        raise UsageError(f"frame {frame}: give a height and a width in whole pixels, each {MIN_SIDE} to {MAX_SIDE}")
+
+
 def write_standalone(
     bundle: Path,
     out: Path,
     method: Method | str | None = None,
     T: int = DEFAULT_SAMPLES,
     precision: Precision | str | None = None,
+    *,
+    frame: tuple[int, int] | None = None,
 ) -> Path:
     """Write the file, once it passes its self-test against the runtime. Its views and masks are seed 0's.
 
     An INT8 file is for CPUs. For a GPU, give the `precision` fp32, which an INT8 bundle holds too.
+
+    With a `frame` (height, width), the file takes frames of that size alone and all its shapes are fixed, as NPUs and
+    phones need. An INT8 bundle then gives its fp32 graphs by default, since Core ML takes no others.
     """
     check_target(out)
-    with Predictor(_in_precision(Bundle.open(Path(bundle)), precision), "cpu", warm_up=False) as predictor:
+    check_frame(frame)
+    stored = Bundle.open(Path(bundle))
+    if frame and precision is None:
+        stored = stored.variant(VariantName.GPU if VariantName.GPU in stored.manifest.variants else None)
+    with Predictor(_in_precision(stored, precision), "cpu", warm_up=False) as predictor:
         settings = predictor.settings(T, method)
         _check_calibrated(predictor, settings)
-        cases = golden_cases(predictor, settings.method, T)
-    model = _model(predictor, settings)
-    helper.set_model_props(model, _facts(predictor, settings) | {"self_test": json.dumps(cases)})
+        cases = golden_cases(predictor, settings.method, T, frame)
+    model = _model(predictor, settings, frame)
+    helper.set_model_props(model, _facts(predictor, settings, frame) | {"self_test": json.dumps(cases)})
     contents = model.SerializeToString()
-    if failure := next(failures(open_session(contents, CPU), cases), None):
+    if failure := next(failures(open_session(contents, CPU), cases, frame), None):
         raise ExportError(f"the standalone graph differs from the runtime: {failure}")
     with atomic_file(out) as draft:
         draft.write_bytes(contents)
@@ -77,17 +95,16 @@ def _check_calibrated(predictor: Predictor, settings: Settings) -> None:
         raise UsageError(f"{predictor.name} is calibrated up to T={most}; lower --T")
 
 
-def _model(predictor: Predictor, settings: Settings) -> onnx.ModelProto:
-    frame = helper.make_tensor_value_info("image", TensorProto.UINT8, ["height", "width", 3])
-    op, spec = Builder(helper.make_graph([], predictor.name, [frame], []), "op"), predictor.bundle.manifest.input
-    image = add_framing(op, frame.name, spec)
+def _model(predictor: Predictor, settings: Settings, frame: tuple[int, int] | None) -> onnx.ModelProto:
+    op, spec = Builder(helper.make_graph([], predictor.name, [], []), "op"), predictor.bundle.manifest.input
+    image = add_framing(op, spec, frame)
     outputs = add_networks(op, image.planes, predictor.bundle, settings.method, settings.samples)
     add_verdict(op, predictor.decision_rule, settings.method, settings.samples, spec, image, *outputs)
     replace_nodes(op.graph, op.graph.node)
-    return as_model(op.graph)
+    return settled(as_model(op.graph)) if frame else as_model(op.graph)
 
 
-def _facts(predictor: Predictor, settings: Settings) -> dict[str, str]:
+def _facts(predictor: Predictor, settings: Settings, frame: tuple[int, int] | None) -> dict[str, str]:
     manifest, rule = predictor.bundle.manifest, predictor.decision_rule
     assert rule.calibration and rule.distances
     facts = {
@@ -99,9 +116,10 @@ def _facts(predictor: Predictor, settings: Settings) -> dict[str, str]:
         "samples": settings.samples,
         "seed": settings.seed,
         "precision": manifest.precision,
-        "input": "image: uint8 (height, width, 3), of any size, upright, as rows of R, G, B in sRGB",
+        "input": "image: uint8 (height, width, 3), upright, as rows of R, G, B in sRGB",
     }
     lists = {
+        "frame": frame,
         "size": manifest.size,
         "classes": predictor.classes,
         "class_titles": list(map(manifest.title, predictor.classes)),

@@ -12,6 +12,7 @@ from PIL import Image
 from edge_uq.backends.onnx_runtime import CPU, open_session
 from edge_uq.decision import quality
 from edge_uq.export.graph.editing import Builder, as_model, replace_nodes
+from edge_uq.export.standalone.fixed_graph import settled
 from edge_uq.export.standalone.framing_graph import add_framing
 from edge_uq.export.standalone.quality_graph import add_quality
 from edge_uq.imaging.artefacts import round_field
@@ -28,21 +29,24 @@ STEPS = {
 SHAPES = [(1, 1), (1, 300), (7, 50), (24, 40), (32, 60), (53, 67), (83, 97), (75, 211), (230, 173)]
 
 
-def framing(spec, outputs=lambda op, image: image):
-    graph = helper.make_graph([], "g", [helper.make_tensor_value_info("image", TensorProto.UINT8, ["h", "w", 3])], [])
+def framing(spec, outputs=lambda op, image: image, fixed=None):
+    graph = helper.make_graph([], "g", [], [])
     op = Builder(graph, "op")
-    for name in outputs(op, add_framing(op, "image", spec)):
+    for name in outputs(op, add_framing(op, spec, fixed)):
         graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, None))
     replace_nodes(graph, graph.node)
     assert all(node.attribute for node in graph.node if node.op_type == "Transpose")
     assert TensorProto.DOUBLE not in [node.attribute[0].i for node in graph.node if node.op_type == "Cast"]
-    session = open_session(as_model(graph).SerializeToString(), CPU)
+    model = settled(as_model(graph)) if fixed else as_model(graph)
+    session = open_session(model.SerializeToString(), CPU)
     return lambda frame: session.run(None, {"image": frame})
 
 
-def width_first(image, size, resample, resize=Image.Image.resize):
+def width_first(image, size, resample, box=None, resize=Image.Image.resize):
     """Pillow 12's order of passes. Pillow 13 takes the height first where it shrinks twice as much as the width."""
-    return resize(resize(image, (size[0], image.height), resample), size, resample)
+    left, top, right, bottom = box or (0, 0, *image.size)
+    narrowed = resize(image, (size[0], image.height), resample, (left, 0, right, image.height))
+    return resize(narrowed, size, resample, (0, top, size[0], bottom))
 
 
 def gaps(graph, frame, spec):
@@ -77,6 +81,32 @@ def test_it_cuts_to_the_runtimes_field_of_view(fit):
     for frame in (*frames, *(round_field(skin, rng) for _ in range(6))):
         assert gaps(graph, frame, spec).mean() < 0.005
     assert len({load_input_image(frame, spec).frame for frame in frames}) >= 4
+
+
+@pytest.mark.parametrize(
+    ("fit", "interpolation", "steps", "surround"),
+    [
+        ("crop", "lanczos", "one step", "crop"),
+        ("squash", "bicubic", "one step", "crop"),
+        ("pad", "bicubic", "one step", "crop"),
+        ("crop", "bicubic", "as a tensor", "crop"),
+        ("crop", "nearest", "one step", "mask"),
+    ],
+)
+def test_a_fixed_size_frames_a_field_of_any_size_anywhere(fit, interpolation, steps, surround, monkeypatch):
+    monkeypatch.setattr(Image.Image, "resize", width_first)
+    spec = InputSpec(
+        height=26, width=40, fit=fit, interpolation=interpolation, two_steps=STEPS[steps], surround=surround
+    )
+    rng = np.random.default_rng(0)
+    graph, free = framing(spec, fixed=(190, 331)), framing(spec)
+    for number in range(30):
+        frame = np.full((190, 331, 3), 255 * (number % 2), np.uint8)
+        (top, bottom), (left, right) = (sorted(rng.choice(side + 1, 2, replace=False)) for side in (190, 331))
+        field = frame[top:bottom, left:right] if number else frame
+        field[:] = rng.integers(40, 240, field.shape)
+        np.testing.assert_array_equal(graph(frame)[0], free(frame)[0])
+        assert gaps(graph, frame, spec).max() <= 1
 
 
 @pytest.mark.parametrize("shape", [(160, 160), (90, 131), (10, 10)])
