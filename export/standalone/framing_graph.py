@@ -67,7 +67,7 @@ def add_framing(op: Builder, spec: InputSpec, fixed: tuple[int, int] | None = No
     levels = "image" if fixed else op("Cast", "image", to=_FLOAT)
     longest = op("ReduceMax", op("Cast", op("Shape", levels), to=_FLOAT))
     if not fixed:
-        levels = op("Slice", levels, [0, 0], [MAX_SIDE, MAX_SIDE])
+        levels = op("Slice", levels, [0, 0], [MAX_SIDE, MAX_SIDE], [0, 1])
     size = op("Gather", op("Shape", levels), [1, 0])
     columns = op("Transpose", op("Reshape", levels, [0, -1]), perm=[1, 0])
     columns = op("Reshape", columns, op("Concat", [-1, 3], op("Gather", size, [1]), axis=0))
@@ -122,7 +122,7 @@ def _resized(
     blocks = []
     for first in range(0, outputs, _BLOCK):
         near = op("Cast", op("Gather", lines, op("Gather", sources, first)), to=_FLOAT)
-        blocks.append(op("MatMul", op("Slice", weights, [first], [first + _BLOCK]), near))
+        blocks.append(op("MatMul", op("Slice", weights, [first], [first + _BLOCK], [0]), near))
     levels = op("Clip", op("Floor", op("Add", op("Concat", *blocks, axis=0), 0.5)), 0.0, 255.0)
     return levels, op("Equal", number, kept)
 

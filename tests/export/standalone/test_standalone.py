@@ -189,6 +189,11 @@ def test_tensorrt_refuses_the_cpus_int8_file_and_does_not_misread_it(shipped):
     assert not parsed_by_tensorrt(pytest.importorskip("tensorrt_rtx"), shipped)[-1]
 
 
+def test_tensorrt_refuses_a_fixed_files_operators_on_bytes(tmp_path):
+    path = write_standalone(RELEASED / "format-2" / "bundle", tmp_path / "fixed.onnx", T=2, frame=(48, 64))
+    assert not parsed_by_tensorrt(pytest.importorskip("tensorrt_rtx"), path)[-1]
+
+
 @pytest.mark.parametrize(("stored", "precision"), [("fp16", None), ("int8", "fp32")])
 def test_tensorrt_builds_a_float_file_for_frames_of_any_size(stored, precision, bundle_in, tmp_path):
     trt = pytest.importorskip("tensorrt_rtx")
