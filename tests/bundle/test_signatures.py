@@ -38,8 +38,8 @@ def keys(tmp_path_factory):
 
 
 @pytest.fixture
-def unsigned(tmp_path):
-    return shutil.copytree(RELEASED / "format-2" / "bundle", tmp_path / "bundle")
+def unsigned(request, tmp_path):
+    return shutil.copytree(RELEASED / getattr(request, "param", "format-2") / "bundle", tmp_path / "bundle")
 
 
 @pytest.fixture
@@ -113,7 +113,12 @@ def test_an_added_file_is_neither_trusted_nor_signed(signed, keys, trust, cli, n
     assert "added files" in cli("sign", signed, "--key", keys / "maker.pem").err
 
 
-@pytest.mark.parametrize("backend", ["cpu", "cpu from paths", "tensorrt"])
+# Format 3's bundle is INT8. Given its path, ONNX Runtime keeps those weights mapped.
+@pytest.mark.parametrize(
+    ("backend", "unsigned"),
+    [("cpu", "format-3"), ("cpu from paths", "format-3"), ("tensorrt", "format-2")],
+    indirect=["unsigned"],
+)
 def test_a_file_that_is_swapped_after_the_check_never_runs(signed, trust, backend, request, monkeypatch):
     if backend == "cpu from paths":
         monkeypatch.setattr(cpu, "takes_files_in_memory", lambda: False)
