@@ -9,8 +9,8 @@ import shutil
 import sys
 import tempfile
 import uuid
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from edge_uq.errors import UsageError
@@ -47,38 +47,32 @@ def only_writer(target: Path) -> Iterator[None]:
     if _is_device(target):
         yield
         return
+    import filelock  # Only here: its import would slow every start.
+
     lock = target.resolve().with_name(f"{_hidden_stem(target.resolve())}.lock")
     with ExitStack() as stack:
         for folder in reversed([parent for parent in lock.parents if not parent.exists()]):
             folder.mkdir(exist_ok=True)
-            stack.callback(_remove_if_empty, folder)
+            stack.callback(_tidy, folder.rmdir)
         try:
-            stack.enter_context(_lock_file(lock))
-        except (BlockingIOError, FileExistsError) as error:
+            stack.enter_context(filelock.FileLock(lock, blocking=False))
+        except filelock.Timeout as error:
             raise UsageError(
                 f"{target}: another process is writing it; wait until that has ended, or choose another --out"
             ) from error
+        # Removed while it is still held, so that nobody can hold the same file. On Windows, filelock removes it.
+        stack.callback(_tidy, lock.unlink)
         yield
 
 
-@contextmanager
-def atomic_file(target: Path) -> Iterator[Path]:
+def atomic_file(target: Path) -> AbstractContextManager[Path]:
     """Yields a path beside `target`, and renames it into place if the block finishes. A device is written in place."""
-    if _is_device(target):
-        with _naming(target, target):
-            yield target
-        return
-    target = target.resolve()
-    draft = _new_draft(target)
-    with _naming(target, draft):
-        draft.touch()
-        with _held(draft):
-            try:
-                yield draft
-                _flush(draft)
-                draft.replace(target)
-            finally:
-                draft.unlink(missing_ok=True)
+    return _naming(target, target) if _is_device(target) else _atomic(target.resolve(), Path.touch)
+
+
+def atomic_folder(target: Path) -> AbstractContextManager[Path]:
+    """Yields an empty folder beside `target`, and swaps it into place if the block finishes."""
+    return _atomic(target.resolve(), Path.mkdir)
 
 
 def write_text(target: Path, text: str) -> None:
@@ -87,31 +81,28 @@ def write_text(target: Path, text: str) -> None:
 
 
 @contextmanager
-def atomic_folder(target: Path) -> Iterator[Path]:
-    """Yields an empty folder beside `target`, and swaps it into place if the block finishes."""
-    target = target.resolve()
-    draft = _new_draft(target)
-    with _naming(target, draft):
-        draft.mkdir()
-        with _held(draft):
+def _atomic(target: Path, create: Callable[[Path], None]) -> Iterator[Path]:
+    with _naming(target, _new_draft(target)) as draft:
+        create(draft)
+        with _locked(draft):
             try:
                 yield draft
-                for path in draft.rglob("*"):
-                    if path.is_file():
-                        _flush(path)
-                if target.exists():
+                for path in filter(Path.is_file, [draft, *draft.rglob("*")]):
+                    with path.open("rb+") as file:
+                        os.fsync(file.fileno())
+                if draft.is_dir() and target.exists():
                     _exchange(draft, target)
                 else:
-                    draft.rename(target)
+                    draft.replace(target)
             finally:
-                shutil.rmtree(draft, ignore_errors=True)
+                _remove(draft)
 
 
 @contextmanager
-def _naming(target: Path, draft: Path) -> Iterator[None]:
+def _naming(target: Path, draft: Path) -> Iterator[Path]:
     """Make a full disk's error name the target. By itself it names no file, or the draft, or the source of a copy."""
     try:
-        yield
+        yield draft
     except OSError as error:
         written = Path(error.filename2 or error.filename or draft)
         if error.errno not in _NO_ROOM or not written.is_relative_to(draft):
@@ -124,9 +115,16 @@ def _is_device(target: Path) -> bool:
     return target.exists() and not (target.is_file() or target.is_dir())
 
 
-def _remove_if_empty(folder: Path) -> None:
+def _tidy(remove: Callable[[], None]) -> None:
     with suppress(OSError):
-        folder.rmdir()
+        remove()
+
+
+def _remove(draft: Path) -> None:
+    if draft.is_dir():
+        shutil.rmtree(draft, ignore_errors=True)
+    else:
+        draft.unlink(missing_ok=True)
 
 
 def _hidden_stem(target: Path) -> str:
@@ -139,35 +137,15 @@ def _new_draft(target: Path) -> Path:
     """Return an unused name beside `target`, and remove the drafts that killed processes left there."""
     target.parent.mkdir(parents=True, exist_ok=True)
     for other in target.parent.glob(f"{glob.escape(_hidden_stem(target))}.{'[0-9a-f]' * 8}.partial"):
-        with suppress(OSError), _held(other) as abandoned:
+        with suppress(OSError), _locked(other) as abandoned:
             if abandoned:
-                (shutil.rmtree if other.is_dir() else os.unlink)(other)
+                _remove(other)
     return target.with_name(f"{_hidden_stem(target)}.{uuid.uuid4().hex[:8]}.partial")
 
 
 @contextmanager
-def _lock_file(path: Path) -> Iterator[None]:
-    """Raises BlockingIOError or FileExistsError while another holds it. It is removed afterwards."""
-    if sys.platform == "win32":
-        # Windows removes the file when its handle closes, however the process ends.
-        with os.fdopen(os.open(path, os.O_CREAT | os.O_EXCL | os.O_TEMPORARY)):
-            yield
-        return
-    import fcntl
-
-    with path.open("ab") as file:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if not os.fstat(file.fileno()).st_nlink:  # Its holder removed it between the two calls above.
-            raise BlockingIOError
-        try:
-            yield
-        finally:
-            path.unlink(missing_ok=True)
-
-
-@contextmanager
-def _held(path: Path) -> Iterator[bool]:
-    """Whether this process got the lock on a file or folder, which ends with the block or with the process."""
+def _locked(path: Path) -> Iterator[bool]:
+    """Whether this process got the lock on a draft, until the block or the process ends. filelock takes no folder."""
     if sys.platform == "win32":
         yield False
         return
@@ -181,11 +159,6 @@ def _held(path: Path) -> Iterator[bool]:
         yield locked
     finally:
         os.close(handle)
-
-
-def _flush(path: Path) -> None:
-    with path.open("rb+") as file:
-        os.fsync(file.fileno())
 
 
 def _exchange(first: Path, second: Path) -> None:

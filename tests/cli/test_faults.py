@@ -34,7 +34,9 @@ def kill_points(folder, copies):
         if changes and str(arguments[0]).startswith(str(folder)):
             watchers.clear()
             left.append(shutil.copytree(folder, copies / str(len(left))))
-            if writes and (begun := left[-1] / Path(arguments[0]).relative_to(folder)).parent.exists():
+            begun = left[-1] / Path(arguments[0]).relative_to(folder)
+            # A folder is opened for writing to make a file without a name, which a kill does not leave behind.
+            if writes and begun.parent.exists() and not begun.is_dir():
                 begun.write_bytes(b"half of it")
             watchers.append(watch)
 
