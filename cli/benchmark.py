@@ -12,6 +12,7 @@ import typer
 from edge_uq.bundle import locations
 from edge_uq.bundle.store import Bundle
 from edge_uq.cli import options
+from edge_uq.cli.options import option
 from edge_uq.cli.output import console
 from edge_uq.errors import BackendError
 from edge_uq.folders import image_files
@@ -30,27 +31,17 @@ def benchmark(
     images: Annotated[
         list[Path] | None, typer.Argument(metavar="PATH", help="Images like yours. Default: a drawn picture.")
     ] = None,
-    model: Annotated[
-        list[Path] | None, typer.Option(metavar="BUNDLE", help="Repeat it to compare precisions. Default: as infer.")
-    ] = None,
+    model: Annotated[list[Path] | None, option("BUNDLE", "Repeat it to compare precisions. Default: as infer.")] = None,
     method: Annotated[
-        list[Method] | None,
-        typer.Option(
-            case_sensitive=False, metavar="NAME", help="A method to time; repeat it for several. Default: all."
-        ),
+        list[Method] | None, option("NAME", "A method to time; repeat it for several. Default: all.")
     ] = None,
-    samples: Annotated[
-        list[int] | None, typer.Option("--T", "-T", metavar="N", help="Default: adaptive, 16 and 100.")
-    ] = None,
+    samples: Annotated[list[int] | None, option("N", "Default: adaptive, 16 and 100.", "--T", "-T")] = None,
     backend: Annotated[
-        list[BackendName] | None,
-        typer.Option(case_sensitive=False, metavar="NAME", help="cpu, webgpu, cuda or tensorrt. Default: all here."),
+        list[BackendName] | None, option("NAME", "cpu, webgpu, cuda or tensorrt. Default: all here.")
     ] = None,
     threads: options.Threads = None,
-    seconds: Annotated[float, typer.Option(metavar="S", min=0, max=3600, help="How long each measurement takes.")] = 1,
-    layout: Annotated[
-        Format, typer.Option("--format", case_sensitive=False, help="The format of the output.")
-    ] = Format.TABLE,
+    seconds: Annotated[float, option("S", "How long each measurement takes.", min=0, max=3600)] = 1,
+    layout: Annotated[Format, option(None, "The format of the output.", "--format")] = Format.TABLE,
 ) -> None:
     """Measure latency, throughput and peak memory on this machine.
 

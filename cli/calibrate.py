@@ -3,11 +3,10 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from edge_uq.bundle import locations
 from edge_uq.cli import options
 from edge_uq.cli.inspect import summary
+from edge_uq.cli.options import option
 from edge_uq.cli.output import console
 from edge_uq.decision.ood_scores import MEASURES
 from edge_uq.runtime.registry import BackendName
@@ -17,23 +16,19 @@ from edge_uq.storage import only_writer
 
 def calibrate(
     data: options.Data,
-    out: Annotated[Path, typer.Option(metavar="BUNDLE", help="Where the calibrated copy goes.", show_default=False)],
+    out: Annotated[Path, option("BUNDLE", "Where the calibrated copy goes.", show_default=False)],
     model: options.Model = None,
     bundle_version: options.BundleVersion = None,
-    unlabelled: Annotated[bool, typer.Option("--unlabelled", help="DATA's subfolders are not classes.")] = False,
-    adapt: Annotated[bool, typer.Option(help="Learn a correction from the labels, and keep it if it helps.")] = True,
+    unlabelled: Annotated[bool, option(None, "DATA's subfolders are not classes.", "--unlabelled")] = False,
+    adapt: Annotated[bool, option(None, "Learn a correction from the labels, and keep it if it helps.")] = True,
     critical: options.Critical = None,
     max_error: options.MaxError = None,
     sensitivity: options.Sensitivity = None,
     prevalence: options.Prevalence = None,
     no_check: options.NoCheck = None,
     reject: options.Reject = None,
-    parzen: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Unlabelled field images, for Parzen-window OOD thresholds.")
-    ] = None,
-    parzen_measure: Annotated[
-        str, typer.Option(metavar="|".join(MEASURES), help="With --parzen: it also sets ood.")
-    ] = "variance",
+    parzen: Annotated[Path | None, option("DIR", "Unlabelled field images, for Parzen-window OOD thresholds.")] = None,
+    parzen_measure: Annotated[str, option("|".join(MEASURES), "With --parzen: it also sets ood.")] = "variance",
     samples: options.LargestT = DEFAULT_T,
     backend: options.Backend = BackendName.AUTO,
     threads: options.Threads = None,

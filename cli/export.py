@@ -5,7 +5,7 @@ import tempfile
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -15,6 +15,7 @@ from edge_uq.bundle.signatures import making_a_bundle, signature_path
 from edge_uq.bundle.store import Bundle
 from edge_uq.cli import options
 from edge_uq.cli.inspect import summary
+from edge_uq.cli.options import option
 from edge_uq.cli.output import console
 from edge_uq.cli.sources import Kind, Source
 from edge_uq.errors import UsageError
@@ -22,14 +23,6 @@ from edge_uq.imaging.input_spec import Fit, Interpolation
 from edge_uq.runtime.registry import BackendName, Engine
 from edge_uq.sampling.methods import DEFAULT_T, Method
 from edge_uq.storage import only_writer
-
-
-def _own(metavar: str | None, description: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=description, rich_help_panel="A model of your own")
-
-
-def _input(metavar: str | None, description: str) -> Any:
-    return typer.Option(metavar=metavar, help=description, rich_help_panel="The preprocessing of a model of your own")
 
 
 def export(
@@ -43,27 +36,19 @@ def export(
     ] = None,
     method: Annotated[
         Method | None,
-        typer.Option(
-            case_sensitive=False,
-            metavar="NAME",
-            help=f"{options.METHODS} Default: both, which serves the others too, or tta without dropout.",
-        ),
+        option("NAME", f"{options.METHODS} Default: both, which serves the others too, or tta without dropout."),
     ] = None,
-    out: Annotated[Path | None, typer.Option(metavar="BUNDLE", help="Default: models/NAME-METHOD.")] = None,
+    out: Annotated[Path | None, option("BUNDLE", "Default: models/NAME-METHOD.")] = None,
     bundle_version: options.BundleVersion = None,
-    engine: Annotated[Engine, typer.Option(case_sensitive=False, help="tensorrt needs the GPU here.")] = Engine.ONNX,
+    engine: Annotated[Engine, option(None, "tensorrt needs the GPU here.")] = Engine.ONNX,
     precision: Annotated[
-        Precision | None,
-        typer.Option(
-            case_sensitive=False, help="Lower ones must pass a gate. Default: fp32; int8 for the shipped run."
-        ),
+        Precision | None, option(None, "Lower ones must pass a gate. Default: fp32; int8 for the shipped run.")
     ] = None,
     standalone: Annotated[
-        bool, typer.Option("--standalone", help="Write one ONNX file that gives the verdict, at a fixed T (16).")
+        bool, option(None, "Write one ONNX file that gives the verdict, at a fixed T (16).", "--standalone")
     ] = False,
     frame: Annotated[
-        str | None,
-        typer.Option(metavar="HxW", help="With --standalone: fixed shapes for frames of this size, as NPUs need."),
+        str | None, option("HxW", "With --standalone: fixed shapes for frames of this size, as NPUs need.")
     ] = None,
     critical: options.Critical = None,
     max_error: options.MaxError = None,
@@ -72,42 +57,37 @@ def export(
     no_check: options.NoCheck = None,
     reject: options.Reject = None,
     data: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="DATA", help="A run's images, if they have moved; else labelled images that did not train it."
-        ),
+        Path | None, option("DATA", "A run's images, if they have moved; else labelled images that did not train it.")
     ] = None,
-    samples: Annotated[
-        int | None, typer.Option("--T", "-T", metavar="N", help="Calibrate every T up to this one. Default: 100.")
-    ] = None,
+    samples: Annotated[int | None, option("N", "Calibrate every T up to this one. Default: 100.", "--T", "-T")] = None,
     backend: options.Backend = BackendName.AUTO,
     threads: options.Threads = None,
     image_column: options.ImageColumn = None,
     label_column: options.LabelColumn = None,
     lesion_column: options.LesionColumn = None,
-    arch: Annotated[str | None, _own("NAME", "A checkpoint's timm or torchvision architecture.")] = None,
-    classes: Annotated[list[str] | None, _own("A,B,...", "In the order of its outputs, if it does not say.")] = None,
-    rename: Annotated[list[str] | None, _own("OLD=NEW", "Another name for a class that its files name.")] = None,
-    weights: Annotated[str | None, _own("KEY", "Which of a checkpoint's sets of weights to take.")] = None,
-    ignore_tensor: Annotated[list[str] | None, _own("NAME", "A stored tensor that no prediction needs.")] = None,
-    transform_input: Annotated[bool | None, _own(None, "As torchvision's GoogLeNet or Inception was built.")] = None,
-    dropout: Annotated[float | None, _own("RATE", "The rate that it was trained with.")] = None,
-    size: Annotated[str | None, _input("N|HxW", "The side of its input, or the height and width.")] = None,
+    arch: Annotated[str | None, option("NAME", "A checkpoint's timm or torchvision architecture.")] = None,
+    classes: Annotated[list[str] | None, option("A,B,...", "In the order of its outputs, if it does not say.")] = None,
+    rename: Annotated[list[str] | None, option("OLD=NEW", "Another name for a class that its files name.")] = None,
+    weights: Annotated[str | None, option("KEY", "Which of a checkpoint's sets of weights to take.")] = None,
+    ignore_tensor: Annotated[list[str] | None, option("NAME", "A stored tensor that no prediction needs.")] = None,
+    transform_input: Annotated[bool | None, option(None, "As torchvision's GoogLeNet or Inception was built.")] = None,
+    dropout: Annotated[float | None, option("RATE", "The rate that it was trained with.")] = None,
+    size: Annotated[str | None, option("N|HxW", "The side of its input, or the height and width.")] = None,
     fit: Annotated[
         Fit | None,
-        _input("NAME", "How it was given frames of another shape: crop, squash or pad. Default: its own, or crop."),
+        option("NAME", "How it was given frames of another shape: crop, squash or pad. Default: its own, or crop."),
     ] = None,
     interpolation: Annotated[
-        Interpolation | None, _input("NAME", "nearest, bilinear, bicubic or lanczos. Default: its own, or bilinear.")
+        Interpolation | None, option("NAME", "nearest, bilinear, bicubic or lanczos. Default: its own, or bilinear.")
     ] = None,
-    mean: Annotated[str | None, _input("R,G,B", "For levels of 0 to 1. Default: its own, or ImageNet's.")] = None,
-    std: Annotated[str | None, _input("R,G,B", "The deviation that goes with --mean.")] = None,
-    channels: Annotated[str | None, _input("rgb|bgr", "The order that it takes.")] = None,
-    crop: Annotated[float | None, _input("SHARE", "How much of the resized side is kept, as timm's crop_pct.")] = None,
-    upright: Annotated[bool, _own(None, "Its subjects have a way up: turn views little.", "--upright")] = False,
-    features: Annotated[str | None, _own("LAYER", "For the lesion distance. Default: found.")] = None,
-    stage: Annotated[list[str] | None, _own("LAYER", "For the image distance. Default: found.")] = None,
-    training_data: Annotated[Path | None, _own("DATA", "Labelled images that trained it.")] = None,
+    mean: Annotated[str | None, option("R,G,B", "For levels of 0 to 1. Default: its own, or ImageNet's.")] = None,
+    std: Annotated[str | None, option("R,G,B", "The deviation that goes with --mean.")] = None,
+    channels: Annotated[str | None, option("rgb|bgr", "The order that it takes.")] = None,
+    crop: Annotated[float | None, option("SHARE", "How much of the resized side is kept, as timm's crop_pct.")] = None,
+    upright: Annotated[bool, option(None, "Its subjects have a way up: turn views little.", "--upright")] = False,
+    features: Annotated[str | None, option("LAYER", "For the lesion distance. Default: found.")] = None,
+    stage: Annotated[list[str] | None, option("LAYER", "For the image distance. Default: found.")] = None,
+    training_data: Annotated[Path | None, option("DATA", "Labelled images that trained it.")] = None,
 ) -> None:
     """Export a run or a model of your own to a calibrated bundle, with its dropout intact.
 

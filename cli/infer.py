@@ -12,6 +12,7 @@ import typer
 
 from edge_uq.bundle import locations
 from edge_uq.cli import options
+from edge_uq.cli.options import option
 from edge_uq.cli.output import console, formats
 from edge_uq.cli.output.isic import Submission
 from edge_uq.cli.output.pictures import Pictures
@@ -42,27 +43,21 @@ def infer(
     trust: options.Trust = None,
     samples: options.Samples = None,
     budget: Annotated[
-        float | None, typer.Option("--budget-ms", metavar="MS", help="Take the T that fits this time for each image.")
+        float | None, option("MS", "Take the T that fits this time for each image.", "--budget-ms")
     ] = None,
     method: options.RunMethod = None,
     seed: options.Seed = 0,
     backend: options.Backend = BackendName.AUTO,
     threads: options.Threads = None,
-    layout: Annotated[
-        Format | None, typer.Option("--format", case_sensitive=False, help="Default: table, or by --out's extension.")
-    ] = None,
-    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the rows here, as they finish.")] = None,
-    resume: Annotated[
-        bool, typer.Option("--resume", help="Keep the rows of --out that still hold, and go on.")
-    ] = False,
+    layout: Annotated[Format | None, option(None, "Default: table, or by --out's extension.", "--format")] = None,
+    out: Annotated[Path | None, option("FILE", "Write the rows here, as they finish.")] = None,
+    resume: Annotated[bool, option(None, "Keep the rows of --out that still hold, and go on.", "--resume")] = False,
     explain: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Write a picture here for each image, which explains its answer.")
+        Path | None, option("DIR", "Write a picture here for each image, which explains its answer.")
     ] = None,
     isic_year: Annotated[
         int | None,
-        typer.Option(
-            metavar="YEAR", min=2018, max=2019, help="The challenge for --format isic. Default: by the model's classes."
-        ),
+        option("YEAR", "The challenge for --format isic. Default: by the model's classes.", min=2018, max=2019),
     ] = None,
 ) -> None:
     """Classify images, and say for each whether the answer can be accepted.

@@ -8,6 +8,7 @@ import typer
 from edge_uq.bundle import locations
 from edge_uq.bundle.store import SIGNATURE_FILE, Bundle
 from edge_uq.cli import options
+from edge_uq.cli.options import option
 from edge_uq.cli.output.console import columns, printable
 from edge_uq.decision.ood_scores import Distances
 from edge_uq.decision.thresholds import CONFIDENCE_LEVEL, Calibration, PromisedGroup
@@ -23,11 +24,9 @@ def inspect(
     ] = None,
     trust: options.Trust = None,
     method: options.RunMethod = None,
-    samples: Annotated[
-        int, typer.Option("--T", "-T", metavar="N", help="Default: the largest.", show_default=False)
-    ] = MAX_T,
+    samples: Annotated[int, option("N", "Default: the largest.", "--T", "-T", show_default=False)] = MAX_T,
     check: Annotated[
-        bool, typer.Option("--check", help="Instead, self-test each installed back end; exit with 1 if one fails.")
+        bool, option(None, "Instead, self-test each installed back end; exit with 1 if one fails.", "--check")
     ] = False,
     threads: options.Threads = None,
 ) -> None:
@@ -98,7 +97,8 @@ def _check(bundle: Bundle) -> None:
     # Each is printed as it ends, since TensorRT's first build takes minutes.
     for name, found in check_backends(bundle):
         outcomes[name] = found.outcome
-        print(printable(f"{name}: {found.outcome}" + f" ({found.versions})" * bool(found.versions)), flush=True)
+        versions = f" ({found.versions})" if found.versions else ""
+        print(printable(f"{name}: {found.outcome}{versions}"), flush=True)
         if found.cause:
             print(f"  {printable(found.cause)}", flush=True)
     if failed := [name for name, outcome in outcomes.items() if outcome is Outcome.FAILED]:
@@ -168,7 +168,7 @@ def _whose(group: PromisedGroup, calibration: Calibration) -> str:
 
 def _origin(calibration: Calibration) -> str:
     origin = f"{'inherited from' if calibration.inherited else 'measured on'} {sum(calibration.class_counts)} images"
-    return origin + " of another camera, so every image is referred" * calibration.new_camera
+    return f"{origin} of another camera, so every image is referred" if calibration.new_camera else origin
 
 
 def _shown_samples(calibration: Calibration, method: Method, samples: int) -> int:

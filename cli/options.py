@@ -1,7 +1,7 @@
 """Options that several commands share."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -17,78 +17,49 @@ METHODS = (
     "or bsm (one pass of a network trained with bootstrapping and mixup)."
 )
 
+
+def option(metavar: str | None, description: str, *names: str, **limits: Any) -> Any:
+    """Declare an option. Its choices, if it has any, may be given in any letter case."""
+    return typer.Option(*names, metavar=metavar, help=description, case_sensitive=False, **limits)
+
+
 Data = Annotated[
     Path,
     typer.Argument(metavar="DATA", help="A folder per class, or a label file beside its images.", show_default=False),
 ]
-Model = Annotated[
-    Path | None,
-    typer.Option(metavar="BUNDLE", help="Default: your one bundle under ./models, or else the shipped one."),
-]
+Model = Annotated[Path | None, option("BUNDLE", "Default: your one bundle under ./models, or else the shipped one.")]
 Samples = Annotated[
-    int | None,
-    typer.Option(
-        "--T", "-T", metavar="N", help="Samples for each image. Default: as many as it takes to settle the answer."
-    ),
+    int | None, option("N", "Samples for each image. Default: as many as it takes to settle the answer.", "--T", "-T")
 ]
-LargestT = Annotated[int, typer.Option("--T", "-T", metavar="N", help="Calibrate every T up to this one.")]
-RunMethod = Annotated[
-    Method | None, typer.Option(case_sensitive=False, metavar="NAME", help=f"{METHODS} Default: the bundle's own.")
-]
-Seed = Annotated[int, typer.Option(metavar="N", help="Chooses the views and masks.")]
-Backend = Annotated[
-    BackendName,
-    typer.Option(
-        case_sensitive=False, metavar="NAME", help="cpu, webgpu, cuda or tensorrt. auto takes the fastest that works."
-    ),
-]
-Threads = Annotated[
-    int | None, typer.Option(metavar="N", help="The most cores to use. Default: all, and up to 8 for sampling.")
-]
+LargestT = Annotated[int, option("N", "Calibrate every T up to this one.", "--T", "-T")]
+RunMethod = Annotated[Method | None, option("NAME", f"{METHODS} Default: the bundle's own.")]
+Seed = Annotated[int, option("N", "Chooses the views and masks.")]
+Backend = Annotated[BackendName, option("NAME", "cpu, webgpu, cuda or tensorrt. auto takes the fastest that works.")]
+Threads = Annotated[int | None, option("N", "The most cores to use. Default: all, and up to 8 for sampling.")]
 Trust = Annotated[
-    list[str] | None,
-    typer.Option(metavar="PUBLIC.pem", help="Open only a bundle that such a key signed. Default: EDGE_UQ_TRUST."),
+    list[str] | None, option("PUBLIC.pem", "Open only a bundle that such a key signed. Default: EDGE_UQ_TRUST.")
 ]
-BundleVersion = Annotated[str | None, typer.Option(metavar="TEXT", help="A version of your own, for the new bundle.")]
+BundleVersion = Annotated[str | None, option("TEXT", "A version of your own, for the new bundle.")]
 Critical = Annotated[
-    list[str] | None,
-    typer.Option(metavar="CLASS", help="A class that must not be missed, or none. Needed unless every name is known."),
+    list[str] | None, option("CLASS", "A class that must not be missed, or none. Needed unless every name is known.")
 ]
 MaxError = Annotated[
     str | None,
-    typer.Option(
-        metavar="RATE|none",
-        help="Accept any class, with at most this share wrong. Default: none, or 0.05 if no class is critical.",
+    option(
+        "RATE|none", "Accept any class, with at most this share wrong. Default: none, or 0.05 if no class is critical."
     ),
 ]
 Prevalence = Annotated[
-    float | None,
-    typer.Option(metavar="RATE", help="The critical share of your lesions. Default: that of the calibration images."),
+    float | None, option("RATE", "The critical share of your lesions. Default: that of the calibration images.")
 ]
-NoCheck = Annotated[
-    list[str] | None, typer.Option(metavar="NAME", help="Turn off the check of the picture that gives this reason.")
-]
-Reject = Annotated[
-    list[Path] | None,
-    typer.Option(metavar="DIR", help="Pictures of one kind that must never be judged, to learn from."),
-]
+NoCheck = Annotated[list[str] | None, option("NAME", "Turn off the check of the picture that gives this reason.")]
+Reject = Annotated[list[Path] | None, option("DIR", "Pictures of one kind that must never be judged, to learn from.")]
 Sensitivity = Annotated[
-    float | None,
-    typer.Option(
-        metavar="RATE", help="The share of each critical class's lesions that is never cleared. Default: 0.95."
-    ),
+    float | None, option("RATE", "The share of each critical class's lesions that is never cleared. Default: 0.95.")
 ]
-
-_LABELS = "A label file with other column names"
-ImageColumn = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The column of the file names.", rich_help_panel=_LABELS)
-]
-LabelColumn = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The column of the classes.", rich_help_panel=_LABELS)
-]
-LesionColumn = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The column of the lesion ids.", rich_help_panel=_LABELS)
-]
+ImageColumn = Annotated[str | None, option("NAME", "The column of the file names.")]
+LabelColumn = Annotated[str | None, option("NAME", "The column of the classes.")]
+LesionColumn = Annotated[str | None, option("NAME", "The column of the lesion ids.")]
 
 
 def error_limit(text: str | None) -> float | Literal["none"] | None:

@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Annotated
 
-import typer
-
 from edge_uq.bundle import locations
 from edge_uq.cli import options
+from edge_uq.cli.options import option
 from edge_uq.cli.output import console
 from edge_uq.predictor import Predictor
 from edge_uq.runtime.registry import BackendName
@@ -21,22 +20,16 @@ from edge_uq.service.limits import STOP_SECONDS, Limits
 def serve(
     model: options.Model = None,
     trust: options.Trust = None,
-    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 takes any free one.")] = 8000,
-    host: Annotated[
-        str, typer.Option(metavar="ADDRESS", help="Any but a loopback address needs a token in EDGE_UQ_TOKEN.")
-    ] = "127.0.0.1",
+    port: Annotated[int, option("N", "0 takes any free one.", min=0, max=65535)] = 8000,
+    host: Annotated[str, option("ADDRESS", "Any but a loopback address needs a token in EDGE_UQ_TOKEN.")] = "127.0.0.1",
     allow_host: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="A host name that clients may use. It needs a token too.")
+        list[str] | None, option("NAME", "A host name that clients may use. It needs a token too.")
     ] = None,
     backend: options.Backend = BackendName.AUTO,
     threads: options.Threads = None,
-    queue: Annotated[int, typer.Option(metavar="N", min=0, help="The images that may wait.")] = Limits.queue,
-    max_megabytes: Annotated[
-        int, typer.Option(metavar="N", min=1, help="The size limit of one upload.")
-    ] = Limits.megabytes,
-    max_megapixels: Annotated[
-        int, typer.Option(metavar="N", min=1, help="The size limit of one image.")
-    ] = Limits.megapixels,
+    queue: Annotated[int, option("N", "The images that may wait.", min=0)] = Limits.queue,
+    max_megabytes: Annotated[int, option("N", "The size limit of one upload.", min=1)] = Limits.megabytes,
+    max_megapixels: Annotated[int, option("N", "The size limit of one image.", min=1)] = Limits.megapixels,
 ) -> None:
     """Answer over HTTP, for a host in any language, with a page on which to drop pictures.
 

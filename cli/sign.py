@@ -8,15 +8,14 @@ import typer
 from edge_uq.bundle import signatures
 from edge_uq.bundle.manifest import MANIFEST_FILE, read_manifest
 from edge_uq.bundle.store import Bundle, manifest_contents
+from edge_uq.cli.options import option
 from edge_uq.cli.output import console
 from edge_uq.errors import UsageError
 
 
 def sign(
     target: Annotated[Path, typer.Argument(metavar="BUNDLE", help="Or a standalone file, or a cached TensorRT plan.")],
-    key: Annotated[
-        Path, typer.Option(metavar="PRIVATE.pem", help="As `openssl genpkey -algorithm ed25519` writes it.")
-    ],
+    key: Annotated[Path, option("PRIVATE.pem", "As `openssl genpkey -algorithm ed25519` writes it.")],
 ) -> None:
     """Write a detached Ed25519 signature, which --trust and openssl can check.
 
