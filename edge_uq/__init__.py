@@ -41,7 +41,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         """Imports on first use, so that the command line can take charge of Ctrl-C before the slow imports."""
         homes = ("errors", "sampling.methods", "result", "predictor", "live.stream", "explanation.explanation")
-        for module in homes if name in __all__ else ():
-            if found := getattr(importlib.import_module(f"{__name__}.{module}"), name, None):
-                return found
+        if name in __all__:
+            for module in homes:
+                if found := getattr(importlib.import_module(f"{__name__}.{module}"), name, None):
+                    return found
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -2,56 +2,34 @@
 
 import importlib
 import os
-import threading
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future
-from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
-from itertools import islice
+from collections.abc import Generator, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple, NoReturn, overload
+from typing import TYPE_CHECKING, Literal, NoReturn, overload
 
 import numpy as np
 from PIL import Image
 
-from edge_uq.arrays import Floats
-from edge_uq.backends.thread_pool import ThreadPool, ahead
+from edge_uq.backends.thread_pool import ThreadPool
 from edge_uq.bundle import locations
 from edge_uq.bundle.signatures import Trust
 from edge_uq.bundle.store import Bundle
-from edge_uq.decision import quality
 from edge_uq.decision.lesions import lesion_result
 from edge_uq.decision.verdict import DecisionRule
-from edge_uq.errors import BackendError, EdgeUQError, ImageError, UsageError, check_integer, check_same_process
-from edge_uq.imaging.loading import Channels, ImageSource, InputImage, load_input_image
+from edge_uq.errors import EdgeUQError, UsageError, check_integer
+from edge_uq.imaging.loading import Channels, ImageSource, InputImage
 from edge_uq.result import Result
 from edge_uq.runtime import budget
-from edge_uq.runtime.forking import never_free_in_a_child
+from edge_uq.runtime.lifetime import Lifetime, never_free_in_a_child
+from edge_uq.runtime.pipeline import Pipeline, Settings
 from edge_uq.runtime.registry import candidates, open_first
-from edge_uq.runtime.sampler import ImageOutputs
 from edge_uq.runtime.self_test import synthetic_image
 from edge_uq.sampling.methods import DEFAULT_T, Method, check_samples
-from edge_uq.sampling.stopping import StoppingRule
 
 if TYPE_CHECKING:
     from edge_uq.explanation.explanation import Explanation
 
 
-class _Picture(NamedTuple):
-    input: InputImage
-    quality: Floats
-
-
-_Decoded = _Picture | ImageError
-
-
-@dataclass(frozen=True)
-class Settings:
-    method: Method
-    samples: int
-    """With a rule, the most that it takes."""
-    rule: StoppingRule | None
-    seed: int
+__all__ = ["Predictor", "Settings"]
 
 
 class Predictor:
@@ -77,7 +55,7 @@ class Predictor:
         """
         if threads is not None:
             check_integer("threads", threads, 1, 1024)
-        self._pool, self._process = ThreadPool(threads), os.getpid()
+        self._pool = ThreadPool(threads)
         # The files are checked while the back end's library loads, and the calibration is read while the graphs open.
         opening = self._pool.submit(_opened, bundle, trust)
         backends = candidates(backend)
@@ -90,8 +68,7 @@ class Predictor:
         self.backend = self.sampler.backend
         calibration = self.bundle.calibration(self.backend, self.sampler.build)
         self.decision_rule = DecisionRule(self.name, self.backend, self.classes, *calibration)
-        self._calls, self._closed = 0, False
-        self._change = threading.Condition()
+        self._lifetime = Lifetime(f"the predictor for {self.name}")
         if warm_up:
             self._warm_up()
 
@@ -109,11 +86,10 @@ class Predictor:
 
     def close(self) -> None:
         """Wait for the calls that are running, then free the device and end the threads."""
-        if os.getpid() != self._process:  # The threads and the device stayed with the parent, which closes them.
+        # In a forked child, the threads and the device stayed with the parent, which closes them.
+        if os.getpid() != self._lifetime.process:
             return
-        with self._change:
-            self._closed = True
-            self._change.wait_for(lambda: not self._calls)
+        self._lifetime.end()
         self._pool.shutdown()
         self.sampler.close()
 
@@ -138,10 +114,10 @@ class Predictor:
         take one pass. `method` defaults to the one that the bundle was exported with. `roi` is the region
         (left, top, right, bottom) that holds the lesion and some skin around it; nothing outside it is looked at.
         """
-        settings = self.settings(T, method, seed)
-        picture = self._picture(image, channels, roi)
-        with self._in_use():
-            return self._answer(picture, settings)[1]
+        pipeline = self._pipeline(T, method, seed, channels)
+        picture = pipeline.picture(image, roi)
+        with self._lifetime.in_use():
+            return pipeline.answer(picture)[1]
 
     @overload
     def predict_many(
@@ -182,7 +158,7 @@ class Predictor:
         An image without an answer raises its error when its turn comes, or with `return_errors` yields it.
         """
         _check_several(images, "predict_many")
-        return self._stream(iter(images), self.settings(T, method, seed), channels, return_errors)
+        return self._pipeline(T, method, seed, channels).stream(iter(images), self._pool, self._lifetime, return_errors)
 
     def predict_lesion(
         self,
@@ -217,52 +193,34 @@ class Predictor:
         """Return `predict`'s result with what led to it: the input, a heat map, the samples and every score."""
         from edge_uq.explanation.explanation import explain
 
-        settings = self.settings(T, method, seed)
-        picture = self._picture(image, channels, roi)
-        with self._in_use():
-            outputs, result = self._answer(picture, settings)
-            return explain(
-                self.sampler, self.decision_rule, picture.input, picture.quality, outputs, result, bool(settings.rule)
-            )
+        pipeline = self._pipeline(T, method, seed, channels)
+        picture, is_adaptive = pipeline.picture(image, roi), bool(pipeline.settings.rule)
+        with self._lifetime.in_use():
+            outputs, result = pipeline.answer(picture)
+            return explain(self.sampler, self.decision_rule, *picture, outputs, result, is_adaptive)
 
     def samples_within(self, milliseconds: float, method: Method | str | None = None) -> int:
         """Return the largest calibrated T at which this machine answers a decoded image in time, and at least 1."""
-        settings = self.settings(1, method)
-        picture = synthetic_image(self.bundle.manifest.input)
-        maximum = (
-            (self.decision_rule.max_calibrated_samples(settings.method) or DEFAULT_T)
-            if settings.method.is_sampled
-            else 1
-        )
-        return budget.largest_within(milliseconds, maximum, lambda T: self.predict(picture, T, settings.method))
+        chosen, picture = self.settings(1, method).method, synthetic_image(self.bundle.manifest.input)
+        maximum = 1
+        if chosen.is_sampled:
+            maximum = self.decision_rule.max_calibrated_samples(chosen) or DEFAULT_T
+        return budget.largest_within(milliseconds, maximum, lambda T: self.predict(picture, T, chosen))
 
     def settings(self, T: int | None = None, method: Method | str | None = None, seed: int = 0) -> Settings:
         """Return what `predict` would do with these arguments, or raise UsageError."""
-        self._check_process()
+        self._lifetime.check_process()
         manifest = self.bundle.manifest
         chosen = manifest.check_method(method)
         rule = self.decision_rule.stopping_rule(chosen) if T is None else None
-        samples = rule.checkpoints[-1] if rule else DEFAULT_T if T is None else T
-        check_samples(samples)
+        if T is None:
+            T = rule.checkpoints[-1] if rule else DEFAULT_T
+        check_samples(T)
         check_integer("seed", seed, 0, 2**63 - 1)
-        return Settings(chosen, int(samples) if chosen.is_sampled else len(manifest.networks), rule, int(seed))
+        return Settings(chosen, int(T) if chosen.is_sampled else len(manifest.networks), rule, int(seed))
 
-    def _check_process(self) -> None:
-        check_same_process(self._process, f"the predictor for {self.name}")
-
-    @contextmanager
-    def _in_use(self) -> Iterator[None]:
-        self._check_process()
-        with self._change:
-            if self._closed:
-                raise UsageError(f"the predictor for {self.name} is closed; open another")
-            self._calls += 1
-        try:
-            yield
-        finally:
-            with self._change:
-                self._calls -= 1
-                self._change.notify_all()
+    def _pipeline(self, T: int | None, method: Method | str | None, seed: int, channels: Channels) -> Pipeline:
+        return Pipeline(self.sampler, self.decision_rule, self.settings(T, method, seed), channels)
 
     def _warm_up(self) -> None:
         """Pay now for what the first images would: sessions, buffers, and on a GPU the capture of the usual batch."""
@@ -271,90 +229,6 @@ class Predictor:
         settings, picture = self.settings(), synthetic_image(self.bundle.manifest.input)
         for _ in range(2):
             self.sampler.draw(picture, [settings.method], settings.rule.checkpoints[0] if settings.rule else 1)
-
-    def _stream(
-        self, images: Iterator[ImageSource], settings: Settings, channels: Channels, return_errors: bool
-    ) -> Generator[Result | EdgeUQError, None, None]:
-        def decode(image: ImageSource) -> _Decoded:
-            try:
-                return self._picture(image, channels)
-            except ImageError as error:
-                return error
-
-        def answer(group: Sequence[ImageSource | _Decoded]) -> list[Result | EdgeUQError]:
-            with self._in_use():
-                decoded = self._pool.share(lambda one: one if isinstance(one, _Decoded) else decode(one), group)
-                return list(self._decide(decoded, self._draw(decoded, settings), settings))
-
-        def groups() -> Iterator[Future[list[Result | EdgeUQError]]]:
-            first_round = settings.rule.checkpoints[0] if settings.rule else settings.samples
-            together = self.sampler.images_at_once(settings.method, first_round)
-            # Pixels are taken at once: the caller may fill the same array again, or close the PIL image.
-            taken = (image if isinstance(image, str | bytes | os.PathLike) else decode(image) for image in images)
-            while group := list(islice(taken, together)):
-                with self._in_use():
-                    future = self._pool.submit(answer, group)
-                yield future
-
-        with closing(ahead(groups(), self._pool.count + 1)) as futures:
-            for future in futures:
-                self._check_process()
-                for found in future.result():
-                    if isinstance(found, EdgeUQError) and not return_errors:
-                        raise found
-                    yield found
-
-    def _picture(
-        self, image: ImageSource | InputImage, channels: Channels, roi: Sequence[float] | None = None
-    ) -> _Picture:
-        spec = self.bundle.manifest.input
-        loaded = load_input_image(image, spec, channels, roi)
-        calibration = self.decision_rule.calibration
-        return _Picture(loaded, quality.measure(loaded, spec, calibration.quality_thresholds if calibration else ()))
-
-    def _answer(self, picture: _Picture, settings: Settings) -> tuple[ImageOutputs, Result]:
-        drawn = self._draw([picture], settings)
-        (answer,) = self._decide([picture], drawn, settings)
-        if isinstance(answer, EdgeUQError):
-            raise answer
-        return drawn[0], answer
-
-    def _draw(self, images: list[_Decoded], settings: Settings) -> list[ImageOutputs]:
-        if not (readable := [image.input.pixels for image in images if isinstance(image, _Picture)]):
-            return []
-        if settings.rule:
-            return self.sampler.sample_adaptive(
-                np.stack(readable), settings.method, settings.rule, settings.seed, self.decision_rule.corrections
-            )
-        return self.sampler.draw_many(np.stack(readable), [settings.method], range(settings.samples), settings.seed)
-
-    def _decide(
-        self, images: list[_Decoded], drawn: list[ImageOutputs], settings: Settings
-    ) -> Iterator[Result | EdgeUQError]:
-        distances = []
-        if drawn:
-            vectors = np.stack([one.features for one in drawn]), np.stack([one.statistics for one in drawn])
-            with np.errstate(all="ignore"):  # What is not finite is refused below.
-                distances = self.decision_rule.distance_scores(*vectors)
-        method, waiting = settings.method, zip(drawn, distances, strict=True)
-        for image in images:
-            if isinstance(image, ImageError):
-                yield image
-                continue
-            one, scores = next(waiting)
-            try:
-                one.check_finite(self.backend)
-            except BackendError as error:
-                yield BackendError(f"{image.input.path or 'image'}: {error}")
-                continue
-            result = self.decision_rule.result(method, one.samples[method], scores, image.quality, bool(settings.rule))
-            yield replace(
-                result,
-                path=image.input.path,
-                seed=settings.seed,
-                bundle_sha256=self.bundle.sha256,
-                image_sha256=image.input.sha256,
-            )
 
 
 def _opened(bundle: str | os.PathLike[str] | Bundle, trust: Trust) -> Bundle:

@@ -78,8 +78,8 @@ def cpu_quota(root: Path = Path("/")) -> float:
             base, names = (
                 (mount / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]) if controllers else (mount, ["cpu.max"])
             )
-            own = PurePosixPath(group.lstrip("/"))
-            for folder in (own, *own.parents):
+            subfolder = PurePosixPath(group.lstrip("/"))
+            for folder in (subfolder, *subfolder.parents):
                 with suppress(OSError):
                     time, period = " ".join((base / folder / name).read_text("ascii") for name in names).split()
                     if time not in ("max", "-1"):

@@ -73,7 +73,7 @@ class CpuBackend:
     def _passes(self, backbone: Any, jobs: list[tuple[Floats, int]], batch: Batch) -> list[list[Floats]]:
         """Return the probabilities, features and statistics of each image and view."""
         drawn = [render(source, batch.views[view : view + 1]) for source, view in jobs]
-        together = max(1, self._batched * _MAX_BATCH_PIXELS // (drawn[0].size // 3))
+        together = max(1, _MAX_BATCH_PIXELS // (drawn[0].size // 3)) if self._batched else 1
         shared = []
         for start in range(0, len(drawn), together):
             views = drawn[start] if together == 1 else np.concatenate(drawn[start : start + together])

@@ -17,12 +17,12 @@ class ThreadPool(ThreadPoolExecutor):
 
     def __init__(self, count: int | None = None) -> None:
         self.count = count or usable_cores()
-        self._own = threading.local()
-        super().__init__(self.count, "edge-uq", setattr, (self._own, "is_worker", True))
+        self._local = threading.local()
+        super().__init__(self.count, "edge-uq", setattr, (self._local, "is_worker", True))
 
     def is_current(self) -> bool:
         """Return whether the calling thread is one of these."""
-        return hasattr(self._own, "is_worker")
+        return hasattr(self._local, "is_worker")
 
     def share(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """Return `work`'s result for each item. A worker that calls this does the work itself, helped by idle ones."""
@@ -37,13 +37,13 @@ class ThreadPool(ThreadPoolExecutor):
                     return
                 results[place] = work(item)
 
-        inside = self.is_current()
-        helpers = [self.submit(drain) for _ in range(min(self.count, len(items)) - inside)]
+        is_worker, workers = self.is_current(), min(self.count, len(items))
+        helpers = [self.submit(drain) for _ in range(workers - 1 if is_worker else workers)]
         try:
-            if inside:
+            if is_worker:
                 drain()
             for helper in helpers:
-                if not (inside and helper.cancel()):
+                if not (is_worker and helper.cancel()):
                     helper.result()
         finally:
             waiting.clear()

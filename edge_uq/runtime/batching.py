@@ -34,13 +34,13 @@ class BatchPlanner:
         """Yield each network's rows of the joined parts, in order of view, cut to the capacity."""
         rows = Rows.joined(self.parts(methods, numbers))
         for network in range(len(self._manifest.networks)):
-            own = np.flatnonzero(rows.network == network)
-            own = own[np.argsort(rows.view[own], kind="stable")]
-            while len(own):
-                views_so_far = np.unique(rows.view[own], return_inverse=True)[1]
+            remaining = np.flatnonzero(rows.network == network)
+            remaining = remaining[np.argsort(rows.view[remaining], kind="stable")]
+            while len(remaining):
+                views_so_far = np.unique(rows.view[remaining], return_inverse=True)[1]
                 count = min(capacity.rows, int((views_so_far < capacity.views).sum()))
-                yield Step(network, own[:count], self._batch(rows, network, own[:count], seed))
-                own = own[count:]
+                yield Step(network, remaining[:count], self._batch(rows, network, remaining[:count], seed))
+                remaining = remaining[count:]
 
     def _batch(self, rows: Rows, network: int, chosen: Integers, seed: int) -> Batch:
         numbers, view_of = np.unique(rows.view[chosen], return_inverse=True)

@@ -47,7 +47,9 @@ class Sampler:
         self.pool = pool or ThreadPool()
         """Where callers run groups of images, so that decoding and the passes share one limit on threads."""
         limits = [one.capacity for one in backends]
-        self.capacity = Capacity(*map(min, zip(*((c.images, c.views, c.rows) for c in limits), strict=True)))
+        self.capacity = Capacity(
+            min(one.images for one in limits), min(one.views for one in limits), min(one.rows for one in limits)
+        )
         planner = self._planner = BatchPlanner(bundle)
         # Every image gets the same views and masks, so the usual ones are drawn once.
         self._kept_steps = functools.lru_cache(16)(lambda *settings: list(planner.steps(*settings)))
@@ -117,6 +119,6 @@ class Sampler:
                 if len(plain) < len(pixel_batch):
                     plain += zip(outputs.features, outputs.statistics, strict=True)
         return [
-            ImageOutputs({method: own[ends[i] : ends[i + 1]] for i, method in enumerate(methods)}, *vectors)
-            for own, vectors in zip(probabilities, plain, strict=True)
+            ImageOutputs({method: rows[ends[i] : ends[i + 1]] for i, method in enumerate(methods)}, *vectors)
+            for rows, vectors in zip(probabilities, plain, strict=True)
         ]

@@ -76,14 +76,14 @@ def limits_for(rounding: Sampler, exact: GoldenOutputs) -> GoldenOutputs:
     whose sums overflow, so the features and statistics as a whole must also be about as near as a sound engine's.
     """
     pixels = exact["square"]
-    own = record(rounding, pixels)
-    limits = {"limits": np.maximum(_ROUNDING_ROOM * _gaps(own, exact)[:3], _TOLERANCE)}
+    rounded = record(rounding, pixels)
+    limits = {"limits": np.maximum(_ROUNDING_ROOM * _gaps(rounded, exact)[:3], _TOLERANCE)}
     if rounding.manifest.precision is not Precision.INT8:
         return limits
     plain, sound = plain_view(rounding.manifest.views), []
     for nudge in _NUDGES:
         colour = plain.colour + np.array([0, 0, 0, nudge], np.float32)
-        sound.append(_gaps(_record_view(rounding, pixels, replace(plain, colour=colour)), own)[3:])
+        sound.append(_gaps(_record_view(rounding, pixels, replace(plain, colour=colour)), rounded)[3:])
     return limits | {"rms_limits": np.maximum(_NUDGE_ROOM * np.max(sound, axis=0), _MIN_RMS_LIMIT)}
 
 

@@ -78,14 +78,15 @@ def _routes(served: ServedBundle, limits: Limits) -> APIRouter:
     async def answer(request: Request, call: str, as_json: Callable[[Any], str]) -> Response:
         question = Question.of(request.query_params)
         asked, roi = (question.T, question.method, question.seed), question.region()
-        with served.use() as (predictor, _):
-            predictor.settings(*asked)  # A wrong call need not wait for its turn.
+        with served.use() as current:
+            current.predictor.settings(*asked)  # A wrong call need not wait for its turn.
 
         def work(upload: bytes) -> str:
-            with served.use() as (predictor, self_test):
-                image = load_input_image(upload, predictor.bundle.manifest.input, roi=roi, max_pixels=max_pixels)
-                found = getattr(predictor, call)(image, *asked)
-            self_test.check_passed()
+            with served.use() as current:
+                spec = current.predictor.bundle.manifest.input
+                image = load_input_image(upload, spec, roi=roi, max_pixels=max_pixels)
+                found = getattr(current.predictor, call)(image, *asked)
+            current.check_passed()
             return as_json(found)
 
         return Response(await queue.answer(request, work), media_type="application/json")
@@ -103,9 +104,10 @@ def _routes(served: ServedBundle, limits: Limits) -> APIRouter:
     @router.get("/health", responses=_errors(401, 403, 500))
     async def health() -> Health:
         """Run the self-test, and say which bundle answers. While it fails, no image is answered."""
-        with served.use() as (predictor, self_test):
-            await self_test.run()
-        self_test.check_passed()
+        with served.use() as current:
+            await current.run_self_test()
+        current.check_passed()
+        predictor = current.predictor
         manifest, calibration = predictor.bundle.manifest, predictor.decision_rule.calibration
         return Health(
             self_test="passed",

@@ -8,19 +8,20 @@ from fastapi import HTTPException
 from edge_uq.errors import BackendError
 from edge_uq.predictor import Predictor
 from edge_uq.runtime import self_test
+from edge_uq.runtime.lifetime import Lifetime
 
 
-class SelfTest:
-    """It has a thread of its own, so that a full queue does not look like a dead service."""
+class TestedPredictor:
+    """A predictor with its self-test. That has its own thread, so a full queue does not look like a dead service."""
 
     def __init__(self, predictor: Predictor) -> None:
-        self.predictor = predictor
-        self._sampler, self._golden = predictor.sampler, predictor.sampler.bundle.golden()
+        self.predictor, self.requests = predictor, Lifetime("the service")
+        self._golden = predictor.sampler.bundle.golden()
         self._worker = ThreadPoolExecutor(1, "edge-uq-self-test")
         self._running: asyncio.Future[None] | None = None
         self._fault: str | None = None
 
-    async def run(self) -> None:
+    async def run_self_test(self) -> None:
         """Callers that arrive during a run share it."""
         if self._running is None or self._running.done():
             self._running = asyncio.get_running_loop().run_in_executor(self._worker, self._test)
@@ -29,17 +30,18 @@ class SelfTest:
     def check_passed(self) -> None:
         """Raise HTTPException if the latest run failed: such a back end's answers would be wrong and look sure."""
         if self._fault:
-            backend = self._sampler.backend
+            backend = self.predictor.backend
             raise HTTPException(500, f"the {backend} back end fails its self-test: {self._fault}; restart the service")
 
     def close(self) -> None:
-        """Wait for a run that is under way, and then close the predictor."""
+        """Wait for the requests and the self-test that are under way, and then close the predictor."""
+        self.requests.end()
         self._worker.shutdown()
         self.predictor.close()
 
     def _test(self) -> None:
         try:
-            ratio = self_test.error_ratio(self._sampler, self._golden)
+            ratio = self_test.error_ratio(self.predictor.sampler, self._golden)
             self._fault = None if ratio <= 1 else f"{ratio:.3g} times as far from the golden outputs as is allowed"
         except BackendError as error:
             self._fault = str(error)

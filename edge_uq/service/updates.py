@@ -2,7 +2,6 @@
 
 import logging
 import threading
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -11,7 +10,7 @@ from edge_uq.bundle.signatures import Trust
 from edge_uq.bundle.store import Bundle
 from edge_uq.errors import first_line
 from edge_uq.predictor import Predictor
-from edge_uq.service.health import SelfTest
+from edge_uq.service.health import TestedPredictor
 
 log = logging.getLogger(__name__)
 
@@ -24,10 +23,9 @@ class ServedBundle:
     def __init__(self, predictor: Predictor, trust: Trust = None) -> None:
         self.refusal: str | None = None
         """Why the bundle that is in the folder now does not answer."""
-        self._current, self._trust = SelfTest(predictor), trust
+        self._current, self._trust = TestedPredictor(predictor), trust
         self._folder = predictor.bundle.folder
-        self._users: Counter[SelfTest] = Counter()
-        self._change, self._stop = threading.Condition(), threading.Event()
+        self._switch, self._stop = threading.Lock(), threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="edge-uq-updates", daemon=True)
 
     def __enter__(self) -> "ServedBundle":
@@ -40,17 +38,13 @@ class ServedBundle:
         self._current.close()
 
     @contextmanager
-    def use(self) -> Iterator[tuple[Predictor, SelfTest]]:
-        """Yield the predictor that answers now, and its self-test. They stay open until the block ends."""
-        with self._change:
-            current = self._current
-            self._users += Counter([current])
-        try:
-            yield current.predictor, current
-        finally:
-            with self._change:
-                self._users -= Counter([current])
-                self._change.notify_all()
+    def use(self) -> Iterator[TestedPredictor]:
+        """Yield the predictor that answers now. It stays open until the block ends."""
+        with ExitStack() as stack:
+            with self._switch:
+                current = self._current
+                stack.enter_context(current.requests.in_use())
+            yield current
 
     def _watch(self) -> None:
         previous = tried = None
@@ -74,11 +68,10 @@ class ServedBundle:
         with ExitStack() as unless_ready:
             # The back end is named, so that a bundle which fails on the GPU is refused and not moved to the CPU.
             predictor = Predictor(bundle, old.predictor.backend, old.predictor.sampler.pool.count)
-            new = SelfTest(unless_ready.enter_context(predictor))
+            new = TestedPredictor(unless_ready.enter_context(predictor))
             unless_ready.pop_all()
-        with self._change:
+        with self._switch:
             self._current, self.refusal = new, None
-            self._change.wait_for(lambda: old not in self._users)
         old.close()
         log.info("now serving %s", bundle.manifest.identity)
 

@@ -11,7 +11,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
-import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
@@ -123,8 +122,8 @@ def test_the_old_predictor_is_closed_only_after_its_last_request(small, png, tmp
     first, second = (version_of(small.bundle, tmp_path / name, name) for name in ("first", "second"))
 
     def version():
-        with served.use() as (predictor, _):
-            return predictor.bundle.manifest.version
+        with served.use() as current:
+            return current.predictor.bundle.manifest.version
 
     def is_closed(predictor):
         try:
@@ -133,12 +132,13 @@ def test_the_old_predictor_is_closed_only_after_its_last_request(small, png, tmp
             return True
 
     with ServedBundle(Predictor(first.folder, "cpu", warm_up=False)) as served:
-        with served.use() as (old, _):
+        with served.use() as old:
             shutil.rmtree(first.folder)
             wait_until(lambda: "no such folder" in (served.refusal or ""))
             swap_in(second.folder, first.folder)
             wait_until(lambda: version() == "second")
-            assert old.predict(png(), 1).bundle_sha256 == first.sha256
-        wait_until(lambda: is_closed(old))
-    with served.use() as (new, _), pytest.raises(UsageError, match="closed"):
-        new.predict(png(), 1)
+            assert old.predictor.predict(png(), 1).bundle_sha256 == first.sha256
+        wait_until(lambda: is_closed(old.predictor))
+        with served.use() as new:
+            assert not is_closed(new.predictor)
+    assert is_closed(new.predictor)
