@@ -22,6 +22,8 @@ SEEN_FILE = "seen.json"
 
 # A plain name, so that no entry can lead out of the folder.
 FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")]
+WIDENED_WEIGHTS = "widened.bin"
+"""In no bundle: all of a weights file, read as float16 and written as float32, for the time of a TensorRT build."""
 
 
 class Precision(StrEnum):
@@ -40,6 +42,8 @@ class Network(FrozenModel):
     sampler: FileName
     """Both, behind the making of the views: the graph for a GPU."""
     weights: FileName
+    widened_sampler: FileName | None = None
+    """Where `weights` holds float16 for a float32 graph: `sampler` without its Casts, reading WIDENED_WEIGHTS."""
     masks: tuple[MaskSpec, ...]
     head_size: int = Field(default=1, ge=1)
     """The values in the head's largest tensor, for one sample."""
@@ -112,7 +116,7 @@ class Variant(FrozenModel):
     @property
     def graph_files(self) -> set[str]:
         graphs = {name for net in self.networks for name in (net.backbone, net.head, net.sampler, net.weights)}
-        return graphs | {self.golden_file}
+        return graphs | {net.widened_sampler for net in self.networks if net.widened_sampler} | {self.golden_file}
 
     @property
     def calibration_files(self) -> set[str]:

@@ -65,6 +65,8 @@ def write_variant(model: Model, name: str, folder: Path, precision: Precision, s
             head=f"head-{number}{suffix}.onnx",
             sampler=f"sampler-{number}{sampler_suffix}.onnx",
             weights=f"weights-{number}{suffix}.bin",
+            # Only here: a CPU starts sooner from weights that it need not convert.
+            widened_sampler=f"sampler-{number}-widened.pb" if suffix == GPU_SUFFIX else None,
             masks=member.masks,
             int8_weight_bits=member.int8_weight_bits,
             provenance=member.provenance,

@@ -8,14 +8,11 @@ from typing import NamedTuple
 
 import onnx
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
-from onnx.external_data_helper import set_external_data
 
 from edge_uq.bundle.manifest import Network
-from edge_uq.export.graph.editing import OUTPUTS, as_model, needed, renamed
+from edge_uq.export.graph.editing import OUTPUTS, needed, renamed
 from edge_uq.export.graph.view_graph import view_graph
-
-# Shape inference cannot read outside data, so the small tensors stay in the graphs.
-_SMALLEST_SHARED = 1024
+from edge_uq.export.graph.weights_file import save_graphs
 
 _ENDING = """{
     logits = Identity(row_logits)
@@ -47,16 +44,10 @@ def write_graphs(
     `image` is the height and width of the input images, from which the sampler graph draws its views.
     """
     parts = _partition(graph, image)
-    large = [copy.copy(tensor) for tensor in parts.sampler.initializer if len(tensor.raw_data) >= _SMALLEST_SHARED]
-    shared = {tensor.name: tensor for tensor in _share(large, folder / network.weights)}
     files = {network.backbone: parts.backbone, network.head: parts.head}
     if with_sampler:
         files[network.sampler] = parts.sampler
-    for name, part in files.items():
-        part.name = Path(name).stem
-        for tensor in (tensor for tensor in part.initializer if tensor.name in shared):
-            tensor.CopyFrom(shared[tensor.name])
-        (folder / name).write_bytes(as_model(part).SerializeToString())
+    save_graphs(files, parts.sampler, network, folder)
     return network.model_copy(update={"head_size": parts.head_size})
 
 
@@ -141,17 +132,6 @@ def _batched(value: ValueInfoProto, name: str, batch: str) -> ValueInfoProto:
     tensor = value.type.tensor_type
     rest = [dim.dim_value or None for dim in tensor.shape.dim[1:]]
     return helper.make_tensor_value_info(name, tensor.elem_type, [batch, *rest])
-
-
-def _share(tensors: Sequence[TensorProto], weights: Path) -> Sequence[TensorProto]:
-    """Move the tensors' contents into one file, as ONNX external data."""
-    with weights.open("wb") as file:
-        for tensor in tensors:
-            file.write(bytes(-file.tell() % 64))
-            set_external_data(tensor, weights.name, file.tell(), len(tensor.raw_data))
-            file.write(tensor.raw_data)
-            tensor.ClearField("raw_data")
-    return tensors
 
 
 def _graph(

@@ -5,14 +5,19 @@ import hashlib
 import logging
 import platform
 import re
+import shutil
+import tempfile
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from edge_uq.backends.protocol import Capacity
 from edge_uq.backends.tensorrt.device import Gpu
-from edge_uq.bundle.manifest import Network
+from edge_uq.bundle.manifest import WIDENED_WEIGHTS, Network
 from edge_uq.errors import BackendError, DeviceMemoryError, importing_backend
 from edge_uq.imaging.input_spec import InputSpec
 from edge_uq.sampling.methods import DEFAULT_T
@@ -99,13 +104,31 @@ def most_views(spec: InputSpec, gpu: Gpu) -> int:
     return max(1, min(max(in_a_half // 2, min(in_a_half, DEFAULT_T)), _MAX_VIEWS, 2**25 // pixels))
 
 
+@contextmanager
+def graph_to_build(folder: Path, network: Network) -> Iterator[Path]:
+    """Give the sampler graph with its weights as constants.
+
+    TensorRT's parser takes a weight behind a Cast for a run-time input, which its fastest kernels refuse.
+    """
+    if not network.widened_sampler:
+        yield folder / network.sampler
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in (network.widened_sampler, network.weights):
+            shutil.copyfile(folder / name, Path(scratch, name))
+        with np.errstate(invalid="ignore"):  # The file's float32 tensors become nonsense here, which nothing reads.
+            np.fromfile(folder / network.weights, np.float16).astype(np.float32).tofile(Path(scratch, WIDENED_WEIGHTS))
+        yield Path(scratch, network.widened_sampler)
+
+
 def build_largest(trt: Any, folder: Path, network: Network, spec: InputSpec, gpu: Gpu) -> bytes:
     """Return the plan for `most_views`, halved until TensorRT has the memory to build it."""
     # By default a kernel may take all the memory. On a Jetson that is Linux's too, which would then kill the build.
     views, workspace = most_views(spec, gpu), gpu.memory // 4
     while True:
         try:
-            return build_plan(trt, folder / network.sampler, Capacity.on_gpu(network, views), workspace)
+            with graph_to_build(folder, network) as graph:
+                return build_plan(trt, graph, Capacity.on_gpu(network, views), workspace)
         except DeviceMemoryError:
             if not (views := views // 2):
                 raise

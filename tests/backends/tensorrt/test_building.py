@@ -6,32 +6,38 @@ import onnx
 import pytest
 
 from edge_uq import BackendError
-from edge_uq.backends.tensorrt.builder import logger
+from edge_uq.backends.tensorrt.builder import graph_to_build, logger
+from edge_uq.bundle.store import Bundle
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
 def test_the_graph_for_gpus_builds_in_every_precision(bundle_in, build_plan, precision):
-    assert build_plan(bundle_in(precision).folder / "sampler-0.onnx")
+    bundle = bundle_in(precision).for_backend("tensorrt")
+    with graph_to_build(bundle.folder, bundle.manifest.networks[0]) as graph:
+        assert build_plan(graph)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
 def test_the_parser_gets_each_convolutions_weights_as_constants(bundle_in, precision):
     trt = pytest.importorskip("tensorrt_rtx")
 
-    def most_inputs(folder):
+    def most_inputs(bundle):
         builder = trt.Builder(logger(trt))
         network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
         parser = trt.OnnxParser(network, logger(trt))
-        assert parser.parse_from_file(str(folder / "sampler-0.onnx"))
+        with graph_to_build(bundle.folder, bundle.manifest.networks[0]) as graph:
+            assert parser.parse_from_file(str(graph))
         return max(layer.num_inputs for layer in network if layer.type == trt.LayerType.CONVOLUTION)
 
-    assert most_inputs(bundle_in(precision).folder) == 1
+    assert most_inputs(bundle_in(precision).for_backend("tensorrt")) == 1
     # Its weights are behind a Cast.
-    assert most_inputs(Path(__file__).parents[2] / "released" / "format-2" / "bundle") > 1
+    assert most_inputs(Bundle.open(Path(__file__).parents[2] / "released" / "format-2" / "bundle")) > 1
 
 
 def test_the_shipped_graphs_build(reference, build_plan):
-    assert len(build_plan(reference.bundle.folder / "sampler-0.onnx")) > 3_000_000
+    bundle = reference.bundle.for_backend("tensorrt")
+    with graph_to_build(bundle.folder, bundle.manifest.networks[0]) as graph:
+        assert len(build_plan(graph)) > 3_000_000
 
 
 def test_a_graph_that_tensorrt_refuses_gives_the_cause(build_plan, tmp_path):

@@ -7,7 +7,8 @@ from torch import nn
 from torch.nn import functional
 from torch_backend import branches_at_first_mask
 
-from edge_uq.backends.onnx_runtime import CPU, open_session
+from edge_uq.backends.onnx_runtime import CPU, open_session, runtime
+from edge_uq.backends.tensorrt.builder import graph_to_build
 from edge_uq.bundle.manifest import Network
 from edge_uq.errors import ExportError
 from edge_uq.export.dropout.masked_network import MaskedNetwork
@@ -32,9 +33,9 @@ class DropoutInTheMiddle(nn.Module):
         return self.last(functional.dropout(pooled, 0.5, self.training))
 
 
-def exported(masked, folder, graph=None):
+def exported(masked, folder, graph=None, **more_files):
     files = {name: f"{name}.onnx" for name in ("backbone", "head", "sampler")}
-    network = Network(**files, weights="weights.bin", masks=masked.masks, provenance={})
+    network = Network(**files, **more_files, weights="weights.bin", masks=masked.masks, provenance={})
     return write_graphs(graph or to_onnx(masked), network, folder, masked.input_spec.shape[:2])
 
 
@@ -97,6 +98,38 @@ def test_an_imported_graphs_own_casts_of_weights_are_folded(tmp_path):
     written = onnx.load(tmp_path / network.sampler).graph
     kernels = {node.input[1] for node in written.node if node.op_type == "Conv"}
     assert len(kernels & {tensor.name for tensor in written.initializer}) == 2
+
+
+def test_weights_stored_as_float16_reach_each_engine_as_the_same_float32_constants(tmp_path):
+    torch.manual_seed(0)
+    layers = DropoutInTheMiddle()
+    layers.first, layers.last = nn.Conv2d(3, 6, 5, 2).half().float(), nn.Linear(6, 100).half().float()
+    masked = MaskedNetwork(layers, [], input_spec(16))
+    graph, plain, small = to_onnx(masked), tmp_path / "plain", tmp_path / "small"
+    plain.mkdir(), small.mkdir()
+    exported(masked, plain, graph)
+    network = exported(masked, small, graph, widened_sampler="widened.pb")
+
+    # Two layers' weights are halved. The second convolution's are not exact in float16, and stay.
+    saved = (plain / "weights.bin").stat().st_size - (small / "weights.bin").stat().st_size
+    assert saved == pytest.approx(2 * (6 * 3 * 5 * 5 + 6 * 100), abs=128)
+
+    def contents(path):
+        graph = onnx.load(path).graph
+        return [node.op_type for node in graph.node], sorted(tensor.raw_data for tensor in graph.initializer)
+
+    def as_onnx_runtime_runs(path):
+        options = runtime().SessionOptions()
+        options.graph_optimization_level = runtime().GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.optimized_model_filepath = str(path.with_name("optimised.onnx"))
+        runtime().InferenceSession(onnx.load(path).SerializeToString(), options, [CPU])
+        operators, tensors = contents(path.with_name("optimised.onnx"))
+        return sorted(operators), tensors
+
+    with graph_to_build(small, network) as for_tensorrt:
+        assert contents(for_tensorrt) == contents(plain / "sampler.onnx")
+    for name in ("backbone.onnx", "head.onnx", "sampler.onnx"):
+        assert as_onnx_runtime_runs(small / name) == as_onnx_runtime_runs(plain / name)
 
 
 @pytest.mark.parametrize(("arch", "dropout"), [("test_resnet", 0), ("test_vit", 0.2), ("test_convnext", 0.2)])

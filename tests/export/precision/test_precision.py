@@ -263,6 +263,7 @@ def test_the_cpus_int8_graph_is_all_integer_and_tensorrts_follows_nvidias_guide(
     ranges = qdq.Ranges(layers, *int8._ranges(graph, sorted(qdq.range_sources(graph, layers)), feeds))
     for_cpu, for_gpu = qdq.for_cpu(graph, ranges), qdq.for_tensorrt(graph, ranges)
     exact, unsigned, signed = (int8._logits(one, feeds) for one in (graph, for_cpu, for_gpu))
+    # The two round at different places, so each is held to the float graph and not to the other.
     for found in (unsigned, signed):
         assert 0 < np.abs(found - exact).max() < 0.02 * np.abs(exact).max()
 
