@@ -133,53 +133,58 @@ def export_model(
 ) -> Bundle:
     """Do `export`'s work, from typed options."""
     with only_writer(options.out):
-        return _export(loaded, asked, options, track)
+        source = OnnxClassifier(loaded.network) if isinstance(loaded.network, Path) else TorchClassifier(loaded.network)
+        method = options.method
+        if isinstance(source, OnnxClassifier):
+            if method.varies_masks:
+                raise ExportError(
+                    f"an ONNX file has lost its dropout, so it cannot serve {method}; use method tta or single"
+                )
+            loaded = replace(loaded, published=loaded.published.over(source.published))
+        if method is Method.BSM:
+            raise ExportError("bsm is for runs that edge-uq trained so; use method single, which is the same one pass")
+        described, departs = _settle_description(source, loaded, asked)
+        classes, spec = described.class_names(), described.input_spec()
+        options.check(classes)
+        if described.training_data and not options.data:
+            raise UsageError("training images cannot calibrate a network; give other labelled images as data too")
+        images, seen = _images(options.data, described, options.columns, track) if options.data else (None, {})
+        if images and loaded.transform and not departs:
+            spread = images.held_out[:: len(images.held_out) // _CHECKED_IMAGES + 1]
+            check_transform(loaded.transform, spec, [image.example.path for image in spread])
+        options.check_images(images, classes)
+        network = source.network(described) if isinstance(source, OnnxClassifier) else source.network(described, method)
+        network = replace(network, provenance={**network.provenance, **loaded.provenance})
+        model = Model([network], classes, spec, described.view_ranges(), method.contains, seen)
+        if images and method.varies_views and not described.views:
+            model = replace(model, views=harmless_views(model, images, track))
+        write_bundle(model, options, images, None, track)
+        return Bundle.open(options.out)
 
 
-def _export(loaded: Loaded, asked: ModelDescription, options: ExportOptions, track: ProgressCallback) -> Bundle:
-    source = OnnxClassifier(loaded.network) if isinstance(loaded.network, Path) else TorchClassifier(loaded.network)
-    method, published = options.method, loaded.published
-    if isinstance(source, OnnxClassifier):
-        if method.varies_masks:
-            raise ExportError(
-                f"an ONNX file has lost its dropout, so it cannot serve {method}; use method tta or single"
-            )
-        published = published.over(source.published)
-    if method is Method.BSM:
-        raise ExportError("bsm is for runs that edge-uq trained so; use method single, which is the same one pass")
-    said = asked.over_published(published)
-    if said.classes is None:
+def _settle_description(
+    source: OnnxClassifier | TorchClassifier, loaded: Loaded, asked: ModelDescription
+) -> tuple[ModelDescription, bool]:
+    """Return the description to export by, and whether its preprocessing departs from the model's own, and say so."""
+    published = loaded.published
+    stated = asked.over_published(published)
+    if stated.classes is None:
         raise UsageError("the model does not name its classes, so it needs --classes, in the order of its outputs")
     if not loaded.transform and not asked.given() >= _STATISTICS:
-        first_layer_input = partial(source.first_layer_input, said.over(loaded.usual).input_spec())
+        first_layer_input = partial(source.first_layer_input, stated.over(loaded.usual).input_spec())
         published = _reconciled(published, stated_by_first_operations(first_layer_input))
-        said = asked.over_published(published)
-    if said.doubt and not said.given() >= _STATISTICS:
+        stated = asked.over_published(published)
+    if stated.doubt and not stated.given() >= _STATISTICS:
         raise UsageError(
-            f"{said.doubt}, so ImageNet's mean and std cannot be assumed; give --mean and --std as your evaluation "
+            f"{stated.doubt}, so ImageNet's mean and std cannot be assumed; give --mean and --std as your evaluation "
             "has them, or its transform in Python. For levels of 0 to 1 they are 0 and 1; for 0 to 255, 0 and 0.0039216"
         )
-    described = said.over(loaded.usual)
-    classes, spec, views = described.class_names(), described.input_spec(), described.view_ranges()
-    log.info("preprocessing: %s", spec)
-    _report_assumptions(said, described.over(USUAL))
+    described = stated.over(loaded.usual)
+    log.info("preprocessing: %s", described.input_spec())
+    _report_assumptions(stated, described.over(USUAL))
     if departures := asked.departures(published):
         log.warning("the given %s takes the place of what the model's own files say", " and ".join(departures))
-    options.check(classes)
-    if described.training_data and not options.data:
-        raise UsageError("training images cannot calibrate a network; give other labelled images as data too")
-    images, seen = _images(options.data, described, options.columns, track) if options.data else (None, {})
-    if images and loaded.transform and not departures:
-        spread = images.held_out[:: len(images.held_out) // _CHECKED_IMAGES + 1]
-        check_transform(loaded.transform, spec, [image.example.path for image in spread])
-    options.check_images(images, classes)
-    network = source.network(described) if isinstance(source, OnnxClassifier) else source.network(described, method)
-    network = replace(network, provenance={**network.provenance, **loaded.provenance})
-    model = Model([network], classes, spec, views, method.contains, seen)
-    if images and method.varies_views and not described.views:
-        model = replace(model, views=harmless_views(model, images, track))
-    write_bundle(model, options, images, None, track)
-    return Bundle.open(options.out)
+    return described, bool(departures)
 
 
 def _reconciled(published: ModelDescription, by_network: ModelDescription) -> ModelDescription:
@@ -190,14 +195,14 @@ def _reconciled(published: ModelDescription, by_network: ModelDescription) -> Mo
     return published.over(by_network)
 
 
-def _report_assumptions(said: ModelDescription, used: ModelDescription) -> None:
+def _report_assumptions(stated: ModelDescription, used: ModelDescription) -> None:
     def option(name: str) -> str:
         value = getattr(used, name)
         if isinstance(value, tuple | list):
             value = ("x" if name == "size" else ",").join(f"{number:.4g}" for number in value)
         return f"--{name} {value}"
 
-    if assumed := [option(name) for name in PREPROCESSING if name not in said.given()]:
+    if assumed := [option(name) for name in PREPROCESSING if name not in stated.given()]:
         log.warning(
             "assumed, since the model does not say: %s. Give any that differs in your own evaluation", " ".join(assumed)
         )
@@ -213,11 +218,11 @@ def _images(
     if path := described.training_data:
         train += of_known_classes(group_images(read_labelled(path, columns), track), classes, path)
     lesions = {image.example.lesion for image in train} - {""}
-    met = [*train, *(image for image in offered if image.example.lesion in lesions)]
-    seen = {Split.TRAIN: list(dict.fromkeys(image.fingerprint.hex() for image in met))}
-    held = select_held_out(offered, seen, data)
-    trained_classes = {class_key(image.example.label) for image in train or held}
-    if absent := sorted({class_key(image.example.label) for image in held} - trained_classes):
+    trained_on = [*train, *(image for image in offered if image.example.lesion in lesions)]
+    seen = {Split.TRAIN: list(dict.fromkeys(image.fingerprint.hex() for image in trained_on))}
+    held_out = select_held_out(offered, seen, data)
+    trained_classes = {class_key(image.example.label) for image in train or held_out}
+    if absent := sorted({class_key(image.example.label) for image in held_out} - trained_classes):
         log.warning("no training image is of class %s, whose images will look unfamiliar", format_names(absent))
-    seen[Split.CALIBRATION] = [image.fingerprint.hex() for image in held]
-    return CalibrationImages(held, train), seen
+    seen[Split.CALIBRATION] = [image.fingerprint.hex() for image in held_out]
+    return CalibrationImages(held_out, train), seen

@@ -38,6 +38,8 @@ class ExportedNetwork:
     logits: Callable[[Floats, Sequence[Floats]], Floats] | None
     """The original's answer for views and masks, which the written graphs must match."""
     int8_weight_bits: int | None = None
+    gives_probabilities: bool = False
+    """Whether that answer is probabilities, from which the logits cannot be had again where the original is sure."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ def write_variant(model: Model, name: str, folder: Path, precision: Precision, s
         )
         networks.append(write_graphs(member.graph, named, folder, model.input.shape[:2], with_sampler))
         if member.logits:
-            gap = check_parity(member.logits, named, model.input, model.views, folder)
+            gap = check_parity(member.logits, named, model.input, model.views, folder, member.gives_probabilities)
             log.info("its logits match the original's within %.1e", gap)
     manifest = Manifest(
         format_version=BUNDLE_VERSION,

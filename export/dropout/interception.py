@@ -49,10 +49,14 @@ class Interceptor(TorchFunctionMode):
         if func in (torch.squeeze, Tensor.squeeze):
             return _squeeze(*args, **kwargs)
         if func is functional.linear:
-            self.features = args[0]
+            self.note_layer_input(args[0])
         elif func is functional.conv2d:
-            self.features = args[0].movedim(1, -1)
+            self.note_layer_input(args[0].movedim(1, -1))
         return func(*args, **kwargs)
+
+    def note_layer_input(self, values: Tensor) -> None:
+        """Keep what a layer with weights is given, with its channels last. The last such layer's are the features."""
+        self.features = values
 
     def dropout(self, values: Tensor, rate: float, channelwise: bool) -> Tensor:
         if not 0 < rate < 1:

@@ -50,14 +50,6 @@ class MaskedNetwork(nn.Module):
         with torch.no_grad():
             return self(torch.from_numpy(views), *map(torch.from_numpy, masks))[0].numpy()
 
-    def varies(self) -> bool:
-        views = torch.linspace(0, 255, math.prod(self.input_spec.shape)).view(self.input_spec.shape)
-        views = torch.stack([views, views])  # A network may squeeze away a batch of one.
-        with torch.no_grad():
-            return not torch.equal(
-                self(views)[0], self(views, *(torch.zeros(2, *spec.shape) for spec in self.masks))[0]
-            )
-
     def by_view(
         self, views: Tensor, masks: Sequence[Tensor], view_of: Tensor | None, watched: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:

@@ -24,7 +24,7 @@ _RANDOM = {"rand", "randn", "randint", "bernoulli", "normal", "uniform", "multin
 class _Probe(Interceptor):
     def __init__(self, trace: LayerTrace, sampled: bool, strict: bool) -> None:
         super().__init__(sampled=sampled)
-        self._trail, self._strict = trace, strict
+        self._trace, self._strict = trace, strict
         self.owners: list[list[nn.Module]] = []
         """For each dropout call, the layers that were running."""
         self.calls_before_dropout: int | None = None
@@ -40,8 +40,8 @@ class _Probe(Interceptor):
         if self._strict and len(values) != _BATCH:
             raise ExportError("its dropout acts on a tensor whose first axis is not the batch; set its rate to 0")
         if not self.owners:
-            self.calls_before_dropout = len(self._trail.finished)
-        self.owners.append(list(self._trail.running))
+            self.calls_before_dropout = len(self._trace.finished)
+        self.owners.append(list(self._trace.running))
         return super().dropout(values, rate, channelwise)
 
 

@@ -1,13 +1,17 @@
 """What the changes to an ONNX graph have in common."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 from numpy.typing import ArrayLike, NDArray
 from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+from edge_uq.arrays import Floats
+from edge_uq.backends.onnx_runtime import CPU, open_session
+from edge_uq.sampling.masks import MaskSpec
 
 # From opset 20, TensorRT takes GridSample's `linear` for nearest-neighbour.
 OPSET = 18
@@ -21,6 +25,21 @@ RANDOM = {"Dropout", "Bernoulli", "Multinomial"} | {
 def as_model(graph: onnx.GraphProto) -> onnx.ModelProto:
     opsets = [helper.make_opsetid("", OPSET)]
     return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="edge-uq")
+
+
+def as_function(
+    graph: onnx.GraphProto, masks: Sequence[MaskSpec], tensors: Sequence[str] = OUTPUTS[:1]
+) -> Callable[..., list[Floats]]:
+    """Return a function from views, and any other inputs by name, to these tensors. A mask not given drops nothing."""
+    model, outputs = as_model(graph), {output.name for output in graph.output}
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in tensors if name not in outputs)
+    session = open_session(model.SerializeToString(), CPU)
+
+    def run(views: Floats, **inputs: Floats) -> list[Floats]:
+        no_dropout = {mask.name: np.ones((len(views), *mask.shape), np.float32) for mask in masks}
+        return list(session.run(tensors, {"views": views, **no_dropout, **inputs}))
+
+    return run
 
 
 class Builder:
@@ -74,6 +93,15 @@ def needed(nodes: Sequence[NodeProto], outputs: Iterable[str], stop_at: Iterable
     return kept[::-1]
 
 
+def reached(nodes: Iterable[NodeProto], source: str = "views") -> set[str]:
+    """Return `source` and the tensors that depend on it."""
+    found = {source}
+    for node in nodes:
+        if found.intersection(node.input):
+            found.update(node.output)
+    return found
+
+
 def renamed(node: NodeProto, names: dict[str, str]) -> NodeProto:
     copy = NodeProto()
     copy.CopyFrom(node)
@@ -96,9 +124,5 @@ def replace_nodes(graph: onnx.GraphProto, nodes: Sequence[NodeProto]) -> None:
 
 def trunk(graph: onnx.GraphProto) -> list[NodeProto]:
     """Return the nodes from the views to the last layer's input: those that may run at a lower precision."""
-    reached, nodes = {"views"}, []
-    for node in needed(graph.node, ["row_features"]):
-        if reached.intersection(node.input):
-            reached.update(node.output)
-            nodes.append(node)
-    return nodes
+    from_views = reached(graph.node)
+    return [node for node in needed(graph.node, ["row_features"]) if from_views.intersection(node.input)]

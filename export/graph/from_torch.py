@@ -72,8 +72,9 @@ def _refusal(error: BaseException, trace: LayerTrace, traced: torch.export.Expor
 
 
 def folded(graph: onnx.GraphProto) -> onnx.GraphProto:
-    """Return a copy with BatchNorm folded into the weights, which must happen before they are rounded."""
+    """Return a copy in running order, with BatchNorm folded into the weights, as it must be before rounding them."""
     model = onnx_ir.from_proto(as_model(graph))
+    model.graph.sort()
     onnxscript.optimizer.optimize(model)
     onnx_ir.passes.common.ClearMetadataAndDocStringPass()(model)
     return onnx.shape_inference.infer_shapes(onnx_ir.serde.serialize_model(model)).graph

@@ -1,7 +1,6 @@
 """Checking the written graphs against the original network, under the same views and masks."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -23,22 +22,13 @@ _SAMPLER_TOLERANCE = 2e-3
 _PROBABILITY_FLOOR = 1e-2
 
 
-@dataclass(frozen=True)
-class GivesProbabilities:
-    """An original that ends in probabilities, from which its logits cannot be had again where it is sure."""
-
-    run: Callable[[Floats, Sequence[Floats]], Floats]
-
-    def __call__(self, views: Floats, masks: Sequence[Floats]) -> Floats:
-        return self.run(views, masks)
-
-
 def check_parity(
     original: Callable[[Floats, Sequence[Floats]], Floats],
     network: Network,
     input_spec: InputSpec,
     ranges: ViewRanges,
     folder: Path,
+    as_probabilities: bool = False,
 ) -> float:
     """Return the largest gap to the original's logits, as a share of the largest logit where that exceeds 1.
 
@@ -63,7 +53,6 @@ def check_parity(
         raise
     except Exception as error:  # ONNX Runtime's errors share no narrower base.
         raise ExportError(f"the exported graph does not run: {error}") from error
-    as_probabilities = isinstance(original, GivesProbabilities)
     _gap(in_one, expected, as_probabilities, _SAMPLER_TOLERANCE, network.sampler)
     return _gap(in_two, expected, as_probabilities, LOGIT_TOLERANCE, network.head)
 

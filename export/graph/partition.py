@@ -4,7 +4,6 @@ import copy
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import onnx
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
@@ -29,13 +28,6 @@ _IMAGES = onnx.parser.parse_graph(
 )
 
 
-class _Parts(NamedTuple):
-    backbone: onnx.GraphProto
-    head: onnx.GraphProto
-    sampler: onnx.GraphProto
-    head_size: int
-
-
 def write_graphs(
     graph: onnx.GraphProto, network: Network, folder: Path, image: tuple[int, int], with_sampler: bool = True
 ) -> Network:
@@ -43,15 +35,6 @@ def write_graphs(
 
     `image` is the height and width of the input images, from which the sampler graph draws its views.
     """
-    parts = _partition(graph, image)
-    files = {network.backbone: parts.backbone, network.head: parts.head}
-    if with_sampler:
-        files[network.sampler] = parts.sampler
-    save_graphs(files, parts.sampler, network, folder)
-    return network.model_copy(update={"head_size": parts.head_size})
-
-
-def _partition(graph: onnx.GraphProto, image: tuple[int, int]) -> _Parts:
     graph = _with_constant_weights(graph)
     views, *masks = graph.input
     described = {value.name: value for value in (*graph.value_info, *graph.input, *graph.output)}
@@ -72,14 +55,18 @@ def _partition(graph: onnx.GraphProto, image: tuple[int, int]) -> _Parts:
     viewer = view_graph(image, (height, width))
     whole = [*viewer.node, *backbone, *(node for node in head if node.output[0] not in made)]
     tensors = [*graph.initializer, *viewer.initializer]
+    sampler = _graph(whole, [*viewer.input, *per_row, *_IMAGES.input], _IMAGES.output, tensors)
+    files = {
+        network.backbone: _graph(backbone, [_batched(views, "views", "V")], shared, tensors),
+        network.head: _graph(head, [*shared, *per_row], _ONE_IMAGE.output, [*tensors, *_ONE_IMAGE.initializer]),
+    }
+    if with_sampler:
+        files[network.sampler] = sampler
+    save_graphs(files, sampler, network, folder)
+
     shapes = [described[name].type.tensor_type.shape.dim for node in head for name in node.output if name in described]
     sizes = [math.prod(dim.dim_value or 1 for dim in shape) for shape in shapes if shape and not shape[0].dim_value]
-    return _Parts(
-        _graph(backbone, [_batched(views, "views", "V")], shared, tensors),
-        _graph(head, [*shared, *per_row], _ONE_IMAGE.output, [*tensors, *_ONE_IMAGE.initializer]),
-        _graph(whole, [*viewer.input, *per_row, *_IMAGES.input], _IMAGES.output, tensors),
-        max(sizes, default=1),
-    )
+    return network.model_copy(update={"head_size": max(sizes, default=1)})
 
 
 def _with_constant_weights(graph: onnx.GraphProto) -> onnx.GraphProto:

@@ -15,12 +15,9 @@ from torch import Tensor, nn
 
 from edge_uq.errors import ExportError, UsageError, first_line
 from edge_uq.export.importers.checkpoint_files import Checkpoint, read_checkpoint
-from edge_uq.export.importers.class_names import stored_class_names
-from edge_uq.export.importers.config_files import configs_beside
 from edge_uq.export.importers.description import DEFAULT_SIZE, Loaded, ModelDescription
-from edge_uq.export.importers.provenance import file_provenance
+from edge_uq.export.importers.model_files import configs_beside, file_provenance, quantised
 from edge_uq.export.importers.stated_preprocessing import STATISTICS, stated_preprocessing
-from edge_uq.export.importers.stored_precision import quantised
 from edge_uq.progress import format_names
 
 log = logging.getLogger(__name__)
@@ -44,30 +41,11 @@ def from_checkpoint(path: Path, asked: ModelDescription) -> Loaded:
     for name, tensor in checkpoint.tensors.items():
         if tensor.is_quantized or (name.endswith("weight") and tensor.ndim > 1 and tensor.element_size() == 1):
             raise quantised(path, f"{name} is {tensor.dtype}")
-    records = [*checkpoint.settings, *configs_beside(path)]
-    published = replace(stated_preprocessing(*records), classes=stored_class_names(*records))
+    published = stated_preprocessing(*checkpoint.settings, *configs_beside(path))
     described = replace(asked.over_published(published), arch=_architecture(path, checkpoint, asked.arch))
     if missing := sorted({"arch", "classes"} - described.given()):
         raise UsageError(f"{path}: this checkpoint needs {' and '.join(f'--{name}' for name in missing)}")
-    classes, fitting, faults = len(described.class_names()), {}, []
-    for outputs in (classes, 1) if classes == 2 else (classes,):
-        for library, module in _candidates(described, outputs, checkpoint):
-            sets = _weight_sets(checkpoint.tensors, wanted := module.state_dict())
-            if whole := [prefix for prefix, unlike in sets.items() if not unlike]:
-                fitting[library] = module, wanted, whole
-            elif outputs == classes:
-                unlike = min(sets.values(), key=len)
-                faults.append((len(unlike), f"{library}'s {_name(described)}", format_names(unlike, 2)))
-        if fitting:
-            break
-    if not fitting and not faults:
-        raise UsageError(f"neither timm nor torchvision has a classifier called {described.arch}")
-    if not fitting:
-        _, network, unlike_text = min(faults)
-        raise ExportError(
-            f"{path}: does not fit {network} with {classes} classes: {unlike_text}; check --arch and --classes, "
-            "or export a network with layers of its own from Python"
-        )
+    fitting = _fitting_networks(path, described, checkpoint)
     if "torchvision" in fitting and _name(described) in _RESCALING and asked.transform_input is None:
         raise UsageError(
             f"{path}: does not record the transform_input switch of torchvision's {_name(described)}, which rescales "
@@ -75,15 +53,40 @@ def from_checkpoint(path: Path, asked: ModelDescription) -> Loaded:
             "--no-transform-input if it did not"
         )
     # The library whose network takes the most tensors comes first.
-    library, (module, wanted, prefixes) = max(fitting.items(), key=lambda item: len(item[1][1]))
-    sets_of = {prefix: _under(checkpoint.tensors, prefix, wanted) for prefix in prefixes}
-    module.load_state_dict(wanted | _chosen(path, sets_of, asked.weights))
+    library = max(fitting, key=lambda name: len(fitting[name][0].state_dict()))
+    module, prefixes = fitting[library]
+    wanted, stored = module.state_dict(), checkpoint.tensors
+    sets = {prefix: {key: stored[prefix + key] for key in wanted if prefix + key in stored} for prefix in prefixes}
+    module.load_state_dict(wanted | _chosen(path, sets, asked.weights))
     read = {name for field in ("mean", "std") if getattr(published, field) for name in STATISTICS[field]}
     taken = {prefix + key for prefix in prefixes for key in wanted} | read
-    check_unused(path, [name for name in checkpoint.tensors if name not in taken], asked.ignore_tensor or ())
+    check_unused(path, [name for name in stored if name not in taken], asked.ignore_tensor or ())
     usual = _usual(module) if library == "timm" else ModelDescription()
-    return Loaded(
-        module, published, usual, provenance=file_provenance(str(described.arch), [path]) | {"library": library}
+    provenance = file_provenance(str(described.arch), [path]) | {"library": library}
+    return Loaded(module, published, usual, provenance=provenance)
+
+
+def _fitting_networks(
+    path: Path, described: ModelDescription, checkpoint: Checkpoint
+) -> dict[str, tuple[nn.Module, list[str]]]:
+    """Return, by library, each network that the weights fit, with the prefixes under which they lie."""
+    classes, fitting, faults = len(described.class_names()), {}, []
+    for outputs in (classes, 1) if classes == 2 else (classes,):
+        for library, module in _candidates(described, outputs, checkpoint):
+            sets = _weight_sets(checkpoint.tensors, module.state_dict())
+            if whole := [prefix for prefix, unlike in sets.items() if not unlike]:
+                fitting[library] = module, whole
+            elif outputs == classes:
+                unlike = min(sets.values(), key=len)
+                faults.append((len(unlike), library, format_names(unlike, 2)))
+        if fitting:
+            return fitting
+    if not faults:
+        raise UsageError(f"neither timm nor torchvision has a classifier called {described.arch}")
+    _, library, mismatches = min(faults)
+    raise ExportError(
+        f"{path}: does not fit {library}'s {_name(described)} with {classes} classes: {mismatches}; check --arch and "
+        "--classes, or export a network with layers of its own from Python"
     )
 
 
@@ -187,10 +190,6 @@ def _weight_sets(tensors: _Weights, wanted: _Weights) -> dict[str, list[str]]:
         ]
         for prefix in prefixes or [""]
     }
-
-
-def _under(tensors: _Weights, prefix: str, wanted: _Weights) -> _Weights:
-    return {key: tensors[prefix + key] for key in wanted if prefix + key in tensors}
 
 
 def _chosen(path: Path, sets: dict[str, _Weights], choice: str | None) -> _Weights:

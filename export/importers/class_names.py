@@ -61,8 +61,8 @@ def settled_classes(
     """Return the source's names, with `renames` applied. Given names that differ from them are refused."""
     new = {class_key(old): name for old, name in renames.items()}
     if unknown := sorted(set(new) - set(map(class_key, stored or ()))):
-        own = format_names(stored, 20) if stored else "none"
-        raise UsageError(f"--rename {format_names(unknown)}: the model's own class names are {own}")
+        offered = format_names(stored, 20) if stored else "none"
+        raise UsageError(f"--rename {format_names(unknown)}: the model's own class names are {offered}")
     if not stored:
         return given
     names = [new.get(class_key(name), name) for name in stored]

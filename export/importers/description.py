@@ -15,7 +15,6 @@ from edge_uq.export.importers.class_names import settled_classes
 from edge_uq.imaging.input_spec import Fit, InputSpec, Interpolation, Normalisation, ResizeThenCrop, Surround
 from edge_uq.views import ViewRanges
 
-IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 DEFAULT_SIZE = 224
 PREPROCESSING = ("size", "fit", "interpolation", "crop", "mean", "std", "channels")
 
@@ -86,23 +85,23 @@ class ModelDescription:
         return names
 
     def input_spec(self) -> InputSpec:
-        said = self.over(USUAL)
-        sides: Any = tuple(said.size) if isinstance(said.size, Sequence) else (said.size, said.size)
+        filled = self.over(USUAL)
+        sides: Any = tuple(filled.size) if isinstance(filled.size, Sequence) else (filled.size, filled.size)
         if len(sides) != 2:
-            raise UsageError(f"size must be one number, or (height, width), not {said.size!r}")
+            raise UsageError(f"size must be one number, or (height, width), not {filled.size!r}")
         for side in sides:
             check_integer("size", side, 16, 1024)
-        if not (self.two_steps or 0.5 <= (said.crop or 0) <= 1):
-            raise UsageError(f"crop must lie between 0.5 and 1, not {said.crop}")
+        if not (self.two_steps or 0.5 <= (filled.crop or 0) <= 1):
+            raise UsageError(f"crop must lie between 0.5 and 1, not {filled.crop}")
         # The margin keeps 224 / (224 / 232) at 232. The rounding is timm's, and for a square also torchvision's.
-        height, width = (math.floor(side / (said.crop or 1) + 1e-9) for side in sides)
-        fit = Fit.named(str(said.fit))
+        height, width = (math.floor(side / (filled.crop or 1) + 1e-9) for side in sides)
+        fit = Fit.named(str(filled.fit))
         usual = ResizeThenCrop(height=height, width=width, round_size=height != width or fit is Fit.PAD)
         return InputSpec(
             height=int(sides[0]),
             width=int(sides[1]),
             fit=fit,
-            interpolation=Interpolation.named(str(said.interpolation)),
+            interpolation=Interpolation.named(str(filled.interpolation)),
             surround=Surround.MASK,
             normalisation=self.normalisation(),
             two_steps=self.two_steps or usual,
@@ -111,20 +110,20 @@ class ModelDescription:
         )
 
     def normalisation(self) -> Normalisation:
-        mean = IMAGENET_MEAN if self.mean is None else self.mean
-        std = IMAGENET_STD if self.std is None else self.std
-        for name, values in (("mean", mean), ("std", std)):
-            if np.shape(values) != (3,) or not np.isfinite(values).all() or (name == "std" and min(values) <= 0):
-                raise UsageError(f"{name} must be three numbers{', above 0' * (name == 'std')}, not {values}")
-        if max(std) > 2 or max(map(abs, mean)) > 1:
+        filled = self.over(USUAL)
+        mean, std = np.asarray(filled.mean), np.asarray(filled.std)
+        if mean.shape != (3,) or not np.isfinite(mean).all():
+            raise UsageError(f"mean must be three numbers, not {filled.mean}")
+        if std.shape != (3,) or not np.isfinite(std).all() or std.min() <= 0:
+            raise UsageError(f"std must be three numbers, above 0, not {filled.std}")
+        if std.max() > 2 or np.abs(mean).max() > 1:
             raise UsageError(
-                f"mean and std are for levels of 0 to 1, so {tuple(mean)} and {tuple(std)} cannot be meant; divide "
+                f"mean and std are for levels of 0 to 1, so {filled.mean} and {filled.std} cannot be meant; divide "
                 "both by 255. For a network that takes levels of 0 to 255 less a mean, std is 0.0039216"
             )
         if self.channels not in (None, "rgb", "bgr"):
             raise UsageError(f"channels must be rgb or bgr, not {self.channels!r}")
-        numbers = {"mean": list(map(float, mean)), "std": list(map(float, std))}
-        return Normalisation.model_validate({**numbers, "channels": self.channels or "rgb"})
+        return Normalisation.model_validate({"mean": mean.tolist(), "std": std.tolist(), "channels": filled.channels})
 
     def view_ranges(self) -> ViewRanges:
         """Return the given ranges, or mild changes to the plain view. A lesion has no way up; other subjects may.
@@ -152,8 +151,8 @@ USUAL = ModelDescription(
     fit=Fit.CROP,
     interpolation=Interpolation.BILINEAR,
     crop=1,
-    mean=IMAGENET_MEAN,
-    std=IMAGENET_STD,
+    mean=(0.485, 0.456, 0.406),
+    std=(0.229, 0.224, 0.225),
     channels="rgb",
 )
 """What is assumed where nothing is said: torchvision's Resize and CenterCrop, and ImageNet's statistics."""

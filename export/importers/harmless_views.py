@@ -11,13 +11,12 @@ import numpy as np
 from scipy import stats
 
 from edge_uq.arrays import Floats, Integers
-from edge_uq.backends.onnx_runtime import CPU, open_session
 from edge_uq.backends.thread_pool import ThreadPool
 from edge_uq.calibration.fitting.measurement import CalibrationImages
 from edge_uq.calibration.fitting.ood import class_balanced_rows
 from edge_uq.data.datasets import class_numbers
 from edge_uq.export.bundling.graph_files import Model
-from edge_uq.export.graph.editing import as_model
+from edge_uq.export.graph.editing import as_function
 from edge_uq.imaging.loading import load_input_image
 from edge_uq.progress import ProgressCallback
 from edge_uq.views import DIMENSIONS, ViewRanges, Views, make_views, plain_view, render
@@ -45,16 +44,14 @@ def harmless_views(model: Model, images: CalibrationImages, track: ProgressCallb
     rows = class_balanced_rows(labels, _MAX_IMAGES)
     pixels, labels = [load_input_image(examples[row].path, model.input).pixels for row in rows.tolist()], labels[rows]
     (network,) = model.members
-    session = open_session(as_model(network.graph).SerializeToString(), CPU)
+    run = as_function(network.graph, network.masks)
 
     def recall(views: Views) -> Floats:
         """Return (N,): the share of each image's own views that get its class. They are dealt out evenly."""
         each = len(views) // len(pixels)
-        masks = {spec.name: np.ones((each, *spec.shape), np.float32) for spec in network.masks}
 
         def share_right(image: int) -> float:
-            drawn = render(pixels[image], views[image * each : (image + 1) * each])
-            (logits,) = session.run(["row_logits"], {"views": drawn, **masks})
+            (logits,) = run(render(pixels[image], views[image * each : (image + 1) * each]))
             return float(np.mean(logits.argmax(axis=1) == labels[image]))
 
         with ThreadPool() as pool:
@@ -87,10 +84,10 @@ def harmless_views(model: Model, images: CalibrationImages, track: ProgressCallb
 def clear_harm(lost: Floats, labels: Integers) -> bool:
     """Return whether the (N,) losses of recall are large in some class, and beyond chance by a one-sided t-test."""
     present = np.unique(labels)
-    for own in (lost[labels == label] for label in present):
-        if len(own) > 1 and own.mean() >= _MIN_HARM:
-            needed = stats.t.ppf(1 - _SIGNIFICANCE / len(present), len(own) - 1)
-            if own.mean() > needed * stats.sem(own):
+    for losses in (lost[labels == label] for label in present):
+        if len(losses) > 1 and losses.mean() >= _MIN_HARM:
+            needed = stats.t.ppf(1 - _SIGNIFICANCE / len(present), len(losses) - 1)
+            if losses.mean() > needed * stats.sem(losses):
                 return True
     return False
 

@@ -20,8 +20,7 @@ from edge_uq.errors import EdgeUQError, ExportError, MissingExtraError, UsageErr
 from edge_uq.export.importers.checkpoints import check_unused
 from edge_uq.export.importers.class_names import stored_class_names
 from edge_uq.export.importers.description import Loaded, ModelDescription
-from edge_uq.export.importers.provenance import file_provenance
-from edge_uq.export.importers.stored_precision import quantised
+from edge_uq.export.importers.model_files import file_provenance, quantised, refuse_other_tasks
 from edge_uq.export.importers.transforms import Transform, describe_transform
 from edge_uq.progress import format_names
 
@@ -31,16 +30,16 @@ _FULL_DESCRIPTION = ("size", "fit", "interpolation", "mean", "std")
 def from_hub(name: str, asked: ModelDescription) -> Loaded:
     """Return the network with its class names and preprocessing. `name` is a folder or [hf-hub:]OWNER/MODEL."""
     config = _config(name)
-    if config.get("problem_type") in ("multi_label_classification", "regression"):
-        raise ExportError(f"{name}: was trained for {config['problem_type']}; edge-uq needs one class for each image")
+    refuse_other_tasks(name, config)
     if config.get("quantization_config"):
         raise quantised(name, "its config has a quantization_config")
     module, transform = (_from_timm if _is_timm(config) else _from_transformers)(name, asked)
     classes = stored_class_names(config, config.get("pretrained_cfg") or {})
     provenance = file_provenance(config.get("architecture") or type(module).__name__, _weight_files(name))
-    provenance |= {} if Path(name).is_dir() else {"source": f"hf-hub:{_location(name)}"}
+    if not Path(name).is_dir():
+        provenance["source"] = f"hf-hub:{_location(name)}"
     loaded = Loaded(module, ModelDescription(classes=classes), provenance=provenance)
-    if asked.given() >= set(_FULL_DESCRIPTION) and asked.crop is not None:
+    if asked.given() >= {*_FULL_DESCRIPTION, "crop"}:
         return loaded
     if transform is None:
         if missing := [f"--{option}" for option in _FULL_DESCRIPTION if option not in asked.given()]:
@@ -50,11 +49,11 @@ def from_hub(name: str, asked: ModelDescription) -> Loaded:
             )
         return loaded
     try:
-        published = replace(describe_transform(transform), classes=classes)
+        published = describe_transform(transform)
     except ExportError as error:
         raise ExportError(f"{name}: {error}") from error
     crop = getattr(module, "pretrained_cfg", {}).get("crop_pct") or published.crop
-    return replace(loaded, published=replace(published, crop=crop), transform=transform)
+    return replace(loaded, published=replace(published, classes=classes, crop=crop), transform=transform)
 
 
 def records_no_dropout(name: str) -> bool:
@@ -75,7 +74,7 @@ def _loading(name: str) -> Iterator[None]:
     except EdgeUQError:
         raise
     except Exception as error:  # The hub's client has error types of its own.
-        absent = "not a run, and no such file; it " * (_location(name) == name and not Path(name).is_dir())
+        absent = "not a run, and no such file; it " if _location(name) == name and not Path(name).is_dir() else ""
         raise ExportError(f"{name}: {absent}cannot be loaded as a Hugging Face model: {first_line(error)}") from error
 
 

@@ -19,7 +19,7 @@ from edge_uq.errors import BackendError, ExportError, UsageError
 from edge_uq.export.bundling.graph_files import ExportedNetwork
 from edge_uq.export.dropout.masked_network import MAX_FEATURES, VARIANCE_FLOOR
 from edge_uq.export.dropout.probing import EARLY_STAGES, is_feature_map
-from edge_uq.export.graph.editing import OPSET, OUTPUTS, Builder, as_model, needed, replace_nodes
+from edge_uq.export.graph.editing import OPSET, OUTPUTS, Builder, as_function, as_model, needed, reached
 from edge_uq.export.graph.from_torch import folded
 from edge_uq.export.importers.description import ModelDescription
 from edge_uq.export.importers.onnx_files import read_onnx
@@ -57,8 +57,8 @@ class OnnxClassifier:
     def first_layer_input(self, spec: InputSpec, level: float) -> Floats:
         """Return what reaches the first layer with weights from an input that is `level` throughout."""
         graph, flat = self._model.graph, np.full((1, *spec.shape), level, np.float32)
-        reached = _reached(graph, self._input)
-        given = (name for node in graph.node if node.op_type in LAYERS for name in node.input if name in reached)
+        pictures = reached(graph.node, self._input)
+        given = (name for node in graph.node if node.op_type in LAYERS for name in node.input if name in pictures)
         if (first := next(given, self._input)) == self._input:
             return flat
         opening = copy.deepcopy(self._model)
@@ -107,19 +107,17 @@ class OnnxClassifier:
         original, (mean, std) = self._as_function(self._model, spec, normalisation), normalisation.in_levels()
         width = checked_width(original(synthetic_image(spec)[None].astype(np.float32)), classes)
         graph = self._any_batch(spec)
-        op, body, scores = Builder(graph, "adapter"), list(graph.node), graph.output[0].name
-        shapes = _shapes(graph)
-        last = [node for node in needed(body, [scores]) if node.op_type in LAYERS]
+        op, scores, shapes = Builder(graph, "adapter"), graph.output[0].name, _shapes(graph)
+        last = [node for node in needed(graph.node, [scores]) if node.op_type in LAYERS]
         if not (last or features):
             raise ExportError(f"{self._path}: has no Gemm, MatMul or Conv to take features from; name a tensor")
         chosen = _named(features, shapes) if features else last[-1].input[0]
-        watched = [_named(name, shapes) for name in stages] or _early_maps(body, shapes, spec)
+        watched = [_named(name, shapes) for name in stages] or _early_maps(graph.node, shapes, spec)
 
         planes = op("Transpose", "views", perm=[0, 3, 1, 2])
         ordered = op("Gather", planes, normalisation.order, axis=1) if normalisation.channels == "bgr" else planes
         scaled = op("Div", op("Sub", ordered, mean), std)
         op("Transpose", scaled, perm=[0, 1, 2, 3] if self._planes_first else [0, 2, 3, 1], output=_PREFIX + self._input)
-        before = list(graph.node)[len(body) :]
         op("Reshape", scores, [-1, width], output=OUTPUTS[0])
         _add_features(op, chosen, shapes, spec)
         statistics = [_statistics(op, name, shapes[name], spec) for name in watched] or [
@@ -129,7 +127,6 @@ class OnnxClassifier:
         del graph.input[:], graph.output[:], graph.value_info[:]
         graph.input.append(helper.make_tensor_value_info("views", TensorProto.FLOAT, ["V", *spec.shape]))
         graph.output.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, ["V", None]) for name in OUTPUTS)
-        replace_nodes(graph, [*before, *body, *list(graph.node)[len(body) + len(before) :]])
         provenance: dict[str, str | int | float] = {
             **self._provenance,
             "features": chosen.removeprefix(_PREFIX),
@@ -155,10 +152,7 @@ class OnnxClassifier:
                 f"{self._path}: cannot be brought to opset {OPSET} ({cause}); export it at that"
             ) from error
         graph = model.graph
-        dims = [
-            self._batch if self._batch > 0 else "V",
-            *((3, spec.height, spec.width) if self._planes_first else spec.shape),
-        ]
+        dims = [self._batch or "V", *((3, spec.height, spec.width) if self._planes_first else spec.shape)]
         del graph.input[:], graph.value_info[:]
         graph.input.append(helper.make_tensor_value_info(self._input, TensorProto.FLOAT, dims))
         graph.output[0].type.tensor_type.ClearField("shape")
@@ -175,15 +169,8 @@ class OnnxClassifier:
 
 def _keep_batch_axis(graph: onnx.GraphProto, batch: int) -> None:
     """Stop each Squeeze, and each Reshape to one axis, from taking away a batch of one."""
-
-    def inferred() -> dict[str, list[int]]:
-        described = onnx.shape_inference.infer_shapes(as_model(graph), data_prop=True).graph
-        values = (*described.input, *described.value_info, *described.output)
-        floats = (value for value in values if value.type.tensor_type.elem_type == TensorProto.FLOAT)
-        return {value.name: [dim.dim_value for dim in value.type.tensor_type.shape.dim] for value in floats}
-
-    pictures, changed, before = _reached(graph, graph.input[0].name), False, inferred()
-    shapes = before
+    pictures, changed = reached(graph.node, graph.input[0].name), False
+    shapes = before = _inferred_shapes(graph)
     for node in (node for node in graph.node if pictures.intersection(node.input[:1])):
         given, vector = shapes.get(node.input[0], []), len(before.get(node.output[0], [0, 0])) <= 1
         if node.op_type in ("Softmax", "LogSoftmax") and changed and len(given) == 2:
@@ -197,19 +184,8 @@ def _keep_batch_axis(graph: onnx.GraphProto, batch: int) -> None:
             wanted = [0, -1]
         else:
             continue
-        node.op_type, changed = "Reshape", True
-        node.input[:] = [node.input[0], f"{node.output[0]}.with_batch"]
-        del node.attribute[:]
-        graph.initializer.append(numpy_helper.from_array(np.array(wanted, np.int64), node.input[1]))
-        shapes = inferred()
-
-
-def _reached(graph: onnx.GraphProto, picture: str) -> set[str]:
-    """Return the tensors that depend on the picture."""
-    reached = {picture}
-    for node in graph.node:
-        reached.update(node.output if reached.intersection(node.input) else ())
-    return reached
+        _make_reshape(graph, node, wanted)
+        shapes, changed = _inferred_shapes(graph), True
 
 
 def _free_batch(graph: onnx.GraphProto, batch: int) -> None:
@@ -217,29 +193,38 @@ def _free_batch(graph: onnx.GraphProto, batch: int) -> None:
     shapes, constants = _shapes(graph), {tensor.name: tensor for tensor in graph.initializer}
     for node in graph.node:
         if node.op_type == "Reshape" and node.input[1] in constants and node.input[0] not in constants:
-            wanted = numpy_helper.to_array(constants[node.input[1]])
-            if wanted[:1].tolist() == shapes.get(node.input[0], [])[:1] == [batch]:
-                node.input[1] = f"{node.output[0]}.shape"
-                graph.initializer.append(numpy_helper.from_array(np.r_[0, wanted[1:]].astype(np.int64), node.input[1]))
-                del node.attribute[:]
+            wanted = numpy_helper.to_array(constants[node.input[1]]).tolist()
+            if wanted[:1] == shapes.get(node.input[0], [])[:1] == [batch]:
+                _make_reshape(graph, node, [0, *wanted[1:]])
+
+
+def _make_reshape(graph: onnx.GraphProto, node: onnx.NodeProto, shape: list[int]) -> None:
+    """Turn a node into a Reshape of its first input. A size of 0 copies the input's."""
+    graph.initializer.append(numpy_helper.from_array(np.array(shape, np.int64), f"shape/{node.output[0]}"))
+    node.CopyFrom(helper.make_node("Reshape", [node.input[0], graph.initializer[-1].name], node.output, node.name))
 
 
 def _takes_any_batch(graph: onnx.GraphProto, spec: InputSpec) -> bool:
     views = np.zeros((7, *spec.shape), np.float32)
     try:
-        outputs = open_session(as_model(graph).SerializeToString(), CPU).run(None, {"views": views})
+        outputs = as_function(graph, (), OUTPUTS)(views)
     except Exception:  # ONNX Runtime's errors share no narrower base.
         return False
     return all(len(output) == len(views) for output in outputs)
 
 
+def _inferred_shapes(graph: onnx.GraphProto) -> _Shapes:
+    """Of the float tensors. A size that is not known is 0."""
+    described = onnx.shape_inference.infer_shapes(as_model(graph), data_prop=True).graph
+    values = (*described.input, *described.value_info, *described.output)
+    floats = (value for value in values if value.type.tensor_type.elem_type == TensorProto.FLOAT)
+    return {value.name: [dim.dim_value for dim in value.type.tensor_type.shape.dim] for value in floats}
+
+
 def _shapes(graph: onnx.GraphProto) -> _Shapes:
     """Of the float tensors that depend on the picture, and whose sizes after the batch are known."""
-    reached = _reached(graph, graph.input[0].name)
-    described = onnx.shape_inference.infer_shapes(as_model(graph), data_prop=True).graph
-    tensors = {value.name: value.type.tensor_type for value in (*described.input, *described.value_info)}
-    found = {n: [d.dim_value for d in t.shape.dim] for n, t in tensors.items() if t.elem_type == TensorProto.FLOAT}
-    return {name: shape for name, shape in found.items() if name in reached and len(shape) > 1 and all(shape[1:])}
+    pictures, shapes = reached(graph.node, graph.input[0].name), _inferred_shapes(graph)
+    return {name: shape for name, shape in shapes.items() if name in pictures and len(shape) > 1 and all(shape[1:])}
 
 
 def _named(name: str, shapes: _Shapes) -> str:

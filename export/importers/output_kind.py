@@ -14,11 +14,9 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 from scipy.special import expit, softmax
 
 from edge_uq.arrays import Floats
-from edge_uq.backends.onnx_runtime import CPU, open_session
 from edge_uq.errors import ExportError
 from edge_uq.export.bundling.graph_files import ExportedNetwork
-from edge_uq.export.graph.editing import OUTPUTS, Builder, as_model, needed, renamed, replace_nodes
-from edge_uq.export.graph.parity import GivesProbabilities
+from edge_uq.export.graph.editing import OUTPUTS, Builder, as_function, needed, renamed, replace_nodes
 from edge_uq.imaging.input_spec import InputSpec
 
 LAYERS = ("Gemm", "MatMul", "Conv")
@@ -66,22 +64,21 @@ def checked_width(output: Floats, classes: int) -> int:
 
 def with_logits(network: ExportedNetwork, spec: InputSpec, width: int) -> ExportedNetwork:
     """Return the network with a logit for each class. It gives `width` scores of any kind for each image."""
-    original, classes = network.logits, max(width, 2)
+    original, scores = network.logits, OUTPUTS[0]
     assert original is not None
     ending, inputs = _ending(network.graph)
-    scale, found = None, None
     if any(node.op_type not in _PLAIN for node in ending):
         tensors, mild = _trials(network, spec, ending, inputs)
         scale = _scale(tensors, mild)
-        found = _logits_among(tensors, scale) if scale else None
-    if scale and found != OUTPUTS[0]:
-        graph = _ended(
-            network.graph, found or OUTPUTS[0], tensors[found or OUTPUTS[0]].shape[1], None if found else scale
-        )
-        return replace(network, graph=graph, logits=GivesProbabilities(lambda *x: scale.probabilities(original(*x))))
-    if width == classes:
+        if scale and (found := _logits_among(tensors, scale)) != scores:
+            source = found or scores
+            graph = _ended(network.graph, source, tensors[source].shape[1], None if found else scale)
+            return replace(
+                network, graph=graph, logits=lambda *x: scale.probabilities(original(*x)), gives_probabilities=True
+            )
+    if width > 1:
         return network
-    graph = _ended(network.graph, OUTPUTS[0], width, None)
+    graph = _ended(network.graph, scores, width, None)
     return replace(network, graph=graph, logits=lambda *given: _for_each_class(original(*given)))
 
 
@@ -125,20 +122,13 @@ def _trials(
         graph.node.append(renamed(node, {name: f"{name}.replaced"} if name in inputs else {}))
         if name in inputs:
             noise = op("RandomNormalLike", f"{name}.replaced", seed=float(1000 * number + 1))
-            op("Add", op("Mul", noise, "trial/deviation"), "trial/mean", output=name)
+            op("Add", op("Mul", noise, "trial_std"), "trial_mean", output=name)
             watched.append(name)
     watched += [node.output[0] for node in ending]
-    graph.input.extend(
-        helper.make_tensor_value_info(f"trial/{n}", TensorProto.FLOAT, []) for n in ("mean", "deviation")
-    )
-    graph.output.extend(onnx.ValueInfoProto(name=name) for name in watched)
-    session = open_session(as_model(graph).SerializeToString(), CPU)
-    given = {"views": 255 * np.random.default_rng(0).random((_ROWS, *spec.shape), np.float32)}
-    given |= {mask.name: np.ones((_ROWS, *mask.shape), np.float32) for mask in network.masks}
-    runs = [
-        session.run(None, given | {"trial/mean": np.array(mean, "f"), "trial/deviation": np.array(deviation, "f")})
-        for mean, deviation in _MILD + _EXTREME
-    ]
+    graph.input.extend(helper.make_tensor_value_info(n, TensorProto.FLOAT, []) for n in ("trial_mean", "trial_std"))
+    run = as_function(graph, network.masks, watched)
+    views = 255 * np.random.default_rng(0).random((_ROWS, *spec.shape), np.float32)
+    runs = [run(views, trial_mean=np.array(mean, "f"), trial_std=np.array(std, "f")) for mean, std in _MILD + _EXTREME]
     tensors = {
         name: np.concatenate(values).reshape(_ROWS * len(runs), -1).astype(float)
         for name, values in zip(watched, zip(*runs, strict=True), strict=True)

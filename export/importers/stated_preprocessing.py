@@ -14,6 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from edge_uq.arrays import Floats
+from edge_uq.export.importers.class_names import stored_class_names
 from edge_uq.export.importers.description import ModelDescription
 from edge_uq.imaging.input_spec import Fit
 
@@ -46,7 +47,7 @@ _Record = dict[str, Any]
 
 
 def stated_preprocessing(*records: Mapping[Any, Any]) -> ModelDescription:
-    """Return what these records of metadata or settings say, at any depth. The first to say a thing counts."""
+    """Return what these records of metadata or settings say, classes included. The first to say a thing counts."""
     sections = [section for record in records for section in _sections(record, depth=3)]
     stated = _statistics(sections).over(_framing(sections))
     for section in sections:
@@ -55,7 +56,7 @@ def stated_preprocessing(*records: Mapping[Any, Any]) -> ModelDescription:
         if section.keys() & {"image_processor_type", "feature_extractor_type", "do_normalize", "do_rescale"}:
             stated = _from_image_processor(section, stated)
         stated = stated.over(_PIXEL_RANGES.get(str(section.get("image.nominalpixelrange")).lower(), ModelDescription()))
-    return stated
+    return replace(stated, classes=stored_class_names(*records))
 
 
 def stated_by_first_operations(first_layer_input: Callable[[float], Floats]) -> ModelDescription:
@@ -93,9 +94,9 @@ def _sections(record: Mapping[Any, Any], depth: int) -> Iterator[_Record]:
     yield section
     for key, value in section.items():
         if depth and _SECTION.search(key) and not isinstance(value, Tensor | np.ndarray):
-            held = _plain(value)
+            parsed = _plain(value)
             # A list may hold the steps of a stored transform.
-            for inner in held if isinstance(held, list) else [held]:
+            for inner in parsed if isinstance(parsed, list) else [parsed]:
                 if isinstance(inner, Mapping):
                     yield from _sections(inner, depth - 1)
 
@@ -166,7 +167,7 @@ def _from_image_processor(config: _Record, stated: ModelDescription) -> ModelDes
         white: float = 255 * (config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1)
         # Statistics in levels of 0 to 255 have been divided already.
         white /= 255 if statistics is stated and np.min(config.get("image_std", 1)) > 2 else 1
-        mean, std = (one and [n / white for n in one] for one in (statistics.mean, statistics.std))
+        mean, std = ([n / white for n in one] if one else None for one in (statistics.mean, statistics.std))
         stated = replace(stated, mean=mean, std=std)
 
     def sides(size: Any) -> tuple[int, int]:

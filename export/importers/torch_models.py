@@ -1,12 +1,13 @@
 """A user's `torch.nn.Module`, made ready for a bundle."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
@@ -18,14 +19,13 @@ from edge_uq.export.dropout.copying import copy_network
 from edge_uq.export.dropout.interception import Interceptor
 from edge_uq.export.dropout.masked_network import MaskedNetwork
 from edge_uq.export.dropout.probing import is_feature_map, probe
-from edge_uq.export.graph.editing import OUTPUTS, needed
+from edge_uq.export.graph.editing import as_function
 from edge_uq.export.graph.from_torch import to_onnx
-from edge_uq.export.graph.parity import GivesProbabilities
 from edge_uq.export.importers.class_names import stored_class_names
 from edge_uq.export.importers.description import Loaded, ModelDescription
+from edge_uq.export.importers.model_files import quantised, refuse_quantised
 from edge_uq.export.importers.output_kind import checked_width, with_logits
 from edge_uq.export.importers.stated_preprocessing import stated_preprocessing
-from edge_uq.export.importers.stored_precision import quantised, refuse_quantised
 from edge_uq.imaging.input_spec import InputSpec, Normalisation
 from edge_uq.progress import format_names
 from edge_uq.runtime.self_test import synthetic_image
@@ -52,17 +52,14 @@ class _Adapter(nn.Module):
         return output if output.ndim == 2 else output.reshape(views.shape[0], -1)
 
 
-class _FirstLayerReachedError(Exception):
-    """Holds what the first layer with weights was given."""
+class _NotingLayerInputs(Interceptor):
+    """Keeps a copy of what the first layer with weights is given."""
 
+    first: Tensor | None = None
 
-class _UpToFirstLayer(Interceptor):
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if func in (functional.conv2d, functional.linear):
-            raise _FirstLayerReachedError(args[0])
-        return super().__torch_function__(func, types, args, kwargs)
+    def note_layer_input(self, values: Tensor) -> None:
+        if self.first is None:
+            self.first = values.clone()
 
 
 def _scores(output: Any) -> Tensor:
@@ -78,8 +75,8 @@ def from_module(module: nn.Module) -> Loaded:
     """Return a module with what the config of a transformers or timm model says, also of one that it wraps."""
     module = _unwrapped(module)
     labels = getattr(getattr(module, "config", None), "id2label", None)
-    own_config = getattr(module, "pretrained_cfg", {})
-    names = stored_class_names({"id2label": labels}, own_config)
+    timm_config = getattr(module, "pretrained_cfg", {})
+    names = stored_class_names({"id2label": labels}, timm_config)
     widths = [layer.out_features for layer in module.modules() if isinstance(layer, nn.Linear)]
     # The names no longer hold if the last layer has since been replaced.
     published = ModelDescription(classes=names if names and widths[-1:] == [len(names)] else None)
@@ -87,7 +84,7 @@ def from_module(module: nn.Module) -> Loaded:
     timms = stated_preprocessing(*(config for config in configs if isinstance(config, Mapping)))
     if any(hasattr(layer, "save_pretrained") and hasattr(layer, "base_model_prefix") for layer in module.modules()):
         published = replace(published, doubt="a transformers model leaves its preprocessing to its image processor")
-    provenance = {"arch": own_config.get("architecture") or type(module).__name__}
+    provenance = {"arch": timm_config.get("architecture") or type(module).__name__}
     return Loaded(module, published, ModelDescription(mean=timms.mean, std=timms.std), provenance=provenance)
 
 
@@ -121,14 +118,10 @@ class TorchClassifier:
     def first_layer_input(self, spec: InputSpec, level: float) -> Floats:
         """Return what reaches the first layer with weights from an input that is `level` throughout."""
         flat = torch.full((2, 3, spec.height, spec.width), level)
-        try:
-            with torch.no_grad(), torch.random.fork_rng([]), _UpToFirstLayer(sampled=False):
-                self._body(flat.clone())
-        except _FirstLayerReachedError as reached:
-            flat = reached.args[0].float()
-        except Exception:  # The probe meets this fault again, and names its layer.
-            return flat.numpy()
-        return flat.numpy()
+        # The probe meets any fault again, and names its layer.
+        with _NotingLayerInputs(sampled=False) as seen, suppress(Exception), torch.no_grad(), torch.random.fork_rng([]):
+            self._body(flat.clone())
+        return (flat if seen.first is None else seen.first).float().numpy()
 
     def network(self, described: ModelDescription, method: Method) -> ExportedNetwork:
         """Return the module as a graph from views and masks to logits, features and statistics."""
@@ -164,20 +157,20 @@ class TorchClassifier:
         masked = MaskedNetwork(network, watched, spec, named(features) if features else None, sampled)
         layers = {layer: name for name, layer in body.named_modules()}
         provenance: dict[str, str | int | float] = {
-            "arch": type(body).__name__,
             "features": features or "the last layer's input",
             "stages": " ".join(layers[layer] for layer, _ in watched) or "the picture itself",
         }
         graph = to_onnx(masked)
         refuse_quantised("the network", graph.node)
         exported = with_logits(ExportedNetwork(graph, masked.masks, provenance, masked.logits), spec, width)
-        if sampled and not _dropout_has_effect(masked, exported):
+        if sampled and not _dropout_has_effect(exported, spec):
             raise ExportError("the network's dropout has no effect on its output; use method tta")
         return exported
 
 
-def _dropout_has_effect(masked: MaskedNetwork, exported: ExportedNetwork) -> bool:
-    if isinstance(exported.logits, GivesProbabilities):  # They may be 0 and 1 under any mask, so the graph decides.
-        read = {name for node in needed(exported.graph.node, OUTPUTS[:1]) for name in node.input}
-        return any(mask.name in read for mask in masked.masks)
-    return masked.varies()
+def _dropout_has_effect(network: ExportedNetwork, spec: InputSpec) -> bool:
+    """The graph is asked, since the original may give probabilities that are 0 and 1 under any mask."""
+    run, views = as_function(network.graph, network.masks), synthetic_image(spec)[None].astype(np.float32)
+    views = views.repeat(2, axis=0)  # A network may squeeze away a batch of one.
+    all_dropped = {mask.name: np.zeros((2, *mask.shape), np.float32) for mask in network.masks}
+    return not np.array_equal(run(views), run(views, **all_dropped))

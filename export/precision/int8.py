@@ -1,27 +1,21 @@
 """Choosing INT8 ranges and layers, from views of training images."""
 
-import copy
-import logging
 from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper
 
 from edge_uq.arrays import Floats
-from edge_uq.backends.onnx_runtime import CPU, open_session
 from edge_uq.backends.thread_pool import ThreadPool
 from edge_uq.data.datasets import Example
 from edge_uq.errors import ExportError
-from edge_uq.export.graph.editing import as_model
+from edge_uq.export.graph.editing import as_function
 from edge_uq.export.precision.qdq import LEVELS, Ranges, for_cpu, quantisable, range_sources
 from edge_uq.imaging.input_spec import InputSpec
 from edge_uq.imaging.loading import load_input_image
 from edge_uq.progress import ProgressCallback
 from edge_uq.sampling.masks import MaskSpec
 from edge_uq.views import DIMENSIONS, ViewRanges, make_views, render
-
-log = logging.getLogger(__name__)
 
 _RANGE_VIEWS, _TRIAL_VIEWS = 128, 24
 _BINS = 2048
@@ -45,21 +39,16 @@ def choose_ranges(
     rng = np.random.default_rng(0)
     chosen = np.resize(rng.permutation(len(training)), _RANGE_VIEWS)
     views = make_views(ranges, rng.random((_RANGE_VIEWS, DIMENSIONS)), input_spec.aspect)
-    no_dropout = {spec.name: np.ones((1, *spec.shape), np.float32) for spec in masks}
-    feeds = [
-        {
-            "views": render(load_input_image(training[image].path, input_spec).pixels, views[place : place + 1]),
-            **no_dropout,
-        }
+    drawn = [
+        render(load_input_image(training[image].path, input_spec).pixels, views[place : place + 1])
         for place, image in enumerate(chosen.tolist())
     ]
     wanted = {name for subset in (layers, *([one] for one in layers)) for name in range_sources(graph, subset)}
-    limits, means = _ranges(graph, sorted(wanted), feeds)
-
-    exact = _logits(graph, feeds)
+    limits, means = _ranges(graph, masks, sorted(wanted), drawn)
+    exact = _logits(graph, masks, drawn)
 
     def noise(subset: Collection[str], count: int) -> float:
-        found = _logits(for_cpu(graph, Ranges(subset, limits, means)), feeds[:count])
+        found = _logits(for_cpu(graph, Ranges(subset, limits, means)), masks, drawn[:count])
         return float(np.sqrt(np.mean((found - exact[:count]) ** 2) / np.mean(exact[:count] ** 2)))
 
     # The first layers are usually the sensitive ones, and without them the rest still runs in integers throughout.
@@ -84,21 +73,19 @@ def min_error_range(counts: Floats, largest: float) -> float:
 
 
 def _ranges(
-    graph: onnx.GraphProto, names: list[str], feeds: list[dict[str, Floats]]
+    graph: onnx.GraphProto, masks: Sequence[MaskSpec], names: list[str], drawn: list[Floats]
 ) -> tuple[dict[str, float], dict[str, Floats]]:
-    watched = copy.deepcopy(graph)
-    watched.output.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in names)
-    session = open_session(as_model(watched).SerializeToString(), CPU)
+    run = as_function(graph, masks, names)
 
     def tensors() -> Iterator[tuple[str, Floats]]:
-        for feed in feeds:
-            yield from zip(names, session.run(names, feed), strict=True)
+        for view in drawn:
+            yield from zip(names, run(view), strict=True)
 
     largest = dict.fromkeys(names, 1e-6)
     means: dict[str, Floats] = {}
     for name, values in tensors():
         largest[name] = max(largest[name], float(np.abs(values).max()))
-        means[name] = means.get(name, 0) + values.reshape(values.shape[1], -1).mean(axis=1) / len(feeds)
+        means[name] = means.get(name, 0) + values.reshape(values.shape[1], -1).mean(axis=1) / len(drawn)
     counts = {name: np.zeros(_BINS) for name in names}
     for name, values in tensors():
         # Zeros are exact at any scale, and half of a ReLU's output.
@@ -107,9 +94,8 @@ def _ranges(
     return {name: min_error_range(counts[name], largest[name]) for name in names}, means
 
 
-def _logits(graph: onnx.GraphProto, feeds: list[dict[str, Floats]]) -> Floats:
+def _logits(graph: onnx.GraphProto, masks: Sequence[MaskSpec], drawn: list[Floats]) -> Floats:
     """Return (N, classes) logits less their mean, which no probability depends on."""
-    session = open_session(as_model(graph).SerializeToString(), CPU)
     with ThreadPool() as pool:
-        logits = np.concatenate(list(pool.map(lambda feed: session.run(["row_logits"], feed)[0], feeds)))
+        logits = np.concatenate([found for (found,) in pool.map(as_function(graph, masks), drawn)])
     return logits - logits.mean(axis=1, keepdims=True)

@@ -23,7 +23,7 @@ from edge_uq.errors import ExportError
 from edge_uq.export import export
 from edge_uq.export.dropout.copying import copy_network
 from edge_uq.export.graph.editing import OUTPUTS, as_model
-from edge_uq.export.graph.parity import GivesProbabilities, check_parity
+from edge_uq.export.graph.parity import check_parity
 from edge_uq.export.importers.checkpoints import from_checkpoint
 from edge_uq.export.importers.description import ModelDescription
 from edge_uq.export.importers.onnx_models import OnnxClassifier
@@ -300,9 +300,20 @@ def test_a_module_whose_sigmoid_is_1_exports_and_parity_still_tells_a_difference
     first, second = answer(module, tmp_path, classes=CLASSES[:2], method="both", **UNIT)
     assert np.log(second / first) == pytest.approx(own_output(module[:-1]).item(), abs=1e-3)
     manifest = Predictor(tmp_path / "out").bundle.manifest
-    less_sure = GivesProbabilities(lambda views, _: np.tile([1e-4, 1 - 1e-4], (len(views), 1)))
+
+    def less_sure(views, _):
+        return np.tile([1e-4, 1 - 1e-4], (len(views), 1))
+
     with pytest.raises(ExportError, match="differs from the original"):
-        check_parity(less_sure, manifest.networks[0], manifest.input, manifest.views, tmp_path / "out")
+        check_parity(less_sure, manifest.networks[0], manifest.input, manifest.views, tmp_path / "out", True)
+
+
+@pytest.mark.parametrize("ending", [nn.Identity(), nn.Softmax(1)])
+def test_dropout_that_cannot_move_the_answer_is_refused(ending, tmp_path):
+    module = small(ending)
+    nn.init.zeros_(module[6].weight)
+    with pytest.raises(ExportError, match="dropout has no effect"):
+        answer(module, tmp_path, method="both", **UNIT)
 
 
 def test_provenance_names_the_architecture_and_the_files_hash(cli, tmp_path):

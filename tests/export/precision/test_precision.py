@@ -258,11 +258,11 @@ def test_the_cpus_int8_graph_is_all_integer_and_tensorrts_follows_nvidias_guide(
 
     torch.manual_seed(0)
     graph = folded(to_onnx(MaskedNetwork(Block(), [], input_spec(16))))
-    feeds = [{"views": blob("nv", seed, 16)[None].astype(np.float32)} for seed in range(8)]
+    drawn = [blob("nv", seed, 16)[None].astype(np.float32) for seed in range(8)]
     layers = [node.output[0] for node in qdq.quantisable(graph)]
-    ranges = qdq.Ranges(layers, *int8._ranges(graph, sorted(qdq.range_sources(graph, layers)), feeds))
+    ranges = qdq.Ranges(layers, *int8._ranges(graph, (), sorted(qdq.range_sources(graph, layers)), drawn))
     for_cpu, for_gpu = qdq.for_cpu(graph, ranges), qdq.for_tensorrt(graph, ranges)
-    exact, unsigned, signed = (int8._logits(one, feeds) for one in (graph, for_cpu, for_gpu))
+    exact, unsigned, signed = (int8._logits(one, (), drawn) for one in (graph, for_cpu, for_gpu))
     # The two round at different places, so each is held to the float graph and not to the other.
     for found in (unsigned, signed):
         assert 0 < np.abs(found - exact).max() < 0.02 * np.abs(exact).max()
