@@ -1,5 +1,6 @@
 """What the changes to an ONNX graph have in common."""
 
+import copy
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -103,12 +104,11 @@ def reached(nodes: Iterable[NodeProto], source: str = "views") -> set[str]:
 
 
 def renamed(node: NodeProto, names: dict[str, str]) -> NodeProto:
-    copy = NodeProto()
-    copy.CopyFrom(node)
-    copy.ClearField("name")
-    copy.input[:] = [names.get(name, name) for name in node.input]
-    copy.output[:] = [names.get(name, name) for name in node.output]
-    return copy
+    changed = copy.deepcopy(node)
+    changed.ClearField("name")
+    changed.input[:] = [names.get(name, name) for name in node.input]
+    changed.output[:] = [names.get(name, name) for name in node.output]
+    return changed
 
 
 def replace_nodes(graph: onnx.GraphProto, nodes: Sequence[NodeProto]) -> None:
@@ -120,6 +120,23 @@ def replace_nodes(graph: onnx.GraphProto, nodes: Sequence[NodeProto]) -> None:
             del graph.initializer[position]
     del graph.node[:]
     graph.node.extend(kept)
+
+
+def with_constant_weights(graph: onnx.GraphProto) -> onnx.GraphProto:
+    """Return a copy with no Cast or Identity after a stored tensor.
+
+    TensorRT's parser takes what those give for a run-time input, which INT8 and its fastest kernels refuse.
+    """
+    graph = copy.deepcopy(graph)
+    stored = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    for node in [node for node in graph.node if node.op_type in ("Cast", "Identity")]:
+        if (values := stored.get(node.input[0])) is not None:
+            for kind in (attribute.i for attribute in node.attribute if attribute.name == "to"):
+                values = values.astype(helper.tensor_dtype_to_np_dtype(kind))
+            stored[node.output[0]] = values
+            graph.initializer.append(numpy_helper.from_array(values, node.output[0]))
+            graph.node.remove(node)
+    return graph
 
 
 def trunk(graph: onnx.GraphProto) -> list[NodeProto]:

@@ -1,15 +1,14 @@
 """Cutting a network at its first mask, and writing the three graphs of a bundle."""
 
-import copy
 import math
 from collections.abc import Sequence
 from pathlib import Path
 
 import onnx
-from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, ValueInfoProto, helper
 
 from edge_uq.bundle.manifest import Network
-from edge_uq.export.graph.editing import OUTPUTS, needed, renamed
+from edge_uq.export.graph.editing import OUTPUTS, needed, renamed, with_constant_weights
 from edge_uq.export.graph.view_graph import view_graph
 from edge_uq.export.graph.weights_file import save_graphs
 
@@ -35,7 +34,7 @@ def write_graphs(
 
     `image` is the height and width of the input images, from which the sampler graph draws its views.
     """
-    graph = _with_constant_weights(graph)
+    graph = with_constant_weights(graph)
     views, *masks = graph.input
     described = {value.name: value for value in (*graph.value_info, *graph.input, *graph.output)}
     cut, head = _cut(graph, {mask.name for mask in masks})
@@ -67,23 +66,6 @@ def write_graphs(
     shapes = [described[name].type.tensor_type.shape.dim for node in head for name in node.output if name in described]
     sizes = [math.prod(dim.dim_value or 1 for dim in shape) for shape in shapes if shape and not shape[0].dim_value]
     return network.model_copy(update={"head_size": max(sizes, default=1)})
-
-
-def _with_constant_weights(graph: onnx.GraphProto) -> onnx.GraphProto:
-    """Return a copy with no Cast or Identity after a stored tensor.
-
-    TensorRT's parser takes what those give for a run-time input, which INT8 and its fastest kernels refuse.
-    """
-    graph = copy.deepcopy(graph)
-    stored = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
-    for node in [node for node in graph.node if node.op_type in ("Cast", "Identity")]:
-        if (values := stored.get(node.input[0])) is not None:
-            for kind in (attribute.i for attribute in node.attribute if attribute.name == "to"):
-                values = values.astype(helper.tensor_dtype_to_np_dtype(kind))
-            stored[node.output[0]] = values
-            graph.initializer.append(numpy_helper.from_array(values, node.output[0]))
-            graph.node.remove(node)
-    return graph
 
 
 def _cut(graph: onnx.GraphProto, masks: set[str]) -> tuple[list[str], list[NodeProto]]:

@@ -1,5 +1,6 @@
 """Real builds, by TensorRT for RTX. It needs no GPU for that, and cannot run what it builds without one."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
@@ -45,3 +46,12 @@ def test_a_graph_that_tensorrt_refuses_gives_the_cause(build_plan, tmp_path):
     onnx.save(onnx.parser.parse_model(text), tmp_path / "random.onnx")
     with pytest.raises(BackendError, match=r"cannot read .*random\.onnx.*Bernoulli"):
         build_plan(tmp_path / "random.onnx")
+
+
+def test_the_widened_graph_is_among_the_files_that_a_signed_build_checks_and_copies(bundle_in):
+    bundle = replace(bundle_in("int8").for_backend("tensorrt"), trusted=(b"any key",))
+    with bundle.on_disk(*bundle.manifest.gpu_files) as folder:
+        with graph_to_build(folder, bundle.manifest.networks[0]) as graph:
+            types = {tensor.data_type for tensor in onnx.load(graph).graph.initializer}
+        stored_types = {tensor.data_type for tensor in onnx.load(folder / "sampler-0.onnx").graph.initializer}
+    assert stored_types - types == {onnx.TensorProto.FLOAT16}

@@ -123,8 +123,11 @@ def test_weights_stored_as_float16_reach_each_engine_as_the_same_float32_constan
         options.graph_optimization_level = runtime().GraphOptimizationLevel.ORT_ENABLE_BASIC
         options.optimized_model_filepath = str(path.with_name("optimised.onnx"))
         runtime().InferenceSession(onnx.load(path).SerializeToString(), options, [CPU])
-        operators, tensors = contents(path.with_name("optimised.onnx"))
-        return sorted(operators), tensors
+        graph = onnx.load(path.with_name("optimised.onnx")).graph
+        # Which of its equal small constants it merges varies with the nodes' order, so only the layers' are compared.
+        stored = {tensor.name: tensor.raw_data for tensor in graph.initializer}
+        weights = [stored[name] for node in graph.node if node.op_type in ("Conv", "Gemm") for name in node.input[1:]]
+        return sorted(node.op_type for node in graph.node), sorted(weights)
 
     with graph_to_build(small, network) as for_tensorrt:
         assert contents(for_tensorrt) == contents(plain / "sampler.onnx")
