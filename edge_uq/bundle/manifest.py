@@ -23,6 +23,8 @@ SEEN_FILE = "seen.json"
 
 # A plain name, so that no entry can lead out of the folder.
 FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")]
+WIDENED_WEIGHTS = "widened.bin"
+"""In no bundle: all of a weights file, read as float16 and written as float32, for the time of a TensorRT build."""
 
 
 class Precision(StrEnum):
@@ -41,6 +43,8 @@ class Network(FrozenModel):
     sampler: FileName
     """Both, behind the making of the views: the graph for a GPU."""
     weights: FileName
+    widened_sampler: FileName | None = None
+    """Where `weights` holds float16 for a float32 graph: `sampler` without its Casts, reading WIDENED_WEIGHTS."""
     masks: tuple[MaskSpec, ...]
     head_size: int = Field(default=1, ge=1)
     """The values in the head's largest tensor, for one sample."""
@@ -112,12 +116,12 @@ class Variant(FrozenModel):
 
     @property
     def graph_files(self) -> set[str]:
-        graphs = {name for net in self.networks for name in (net.backbone, net.head, net.sampler, net.weights)}
-        return graphs | {self.golden_file}
+        graphs = {name for net in self.networks for name in (net.backbone, net.head)}
+        return graphs | self.gpu_files | {self.golden_file}
 
     @property
     def gpu_files(self) -> set[str]:
-        return {name for network in self.networks for name in (network.sampler, network.weights)}
+        return {name for net in self.networks for name in (net.sampler, net.widened_sampler, net.weights) if name}
 
     @property
     def calibration_files(self) -> set[str]:

@@ -38,6 +38,8 @@ class ExportedNetwork:
     logits: Callable[[Floats, Sequence[Floats]], Floats] | None
     """The original's answer for views and masks, which the written graphs must match."""
     int8_weight_bits: int | None = None
+    gives_probabilities: bool = False
+    """Whether that answer is probabilities, from which the logits cannot be had again where the original is sure."""
 
 
 @dataclass(frozen=True)
@@ -65,13 +67,15 @@ def write_variant(model: Model, name: str, folder: Path, precision: Precision, s
             head=f"head-{number}{suffix}.onnx",
             sampler=f"sampler-{number}{sampler_suffix}.onnx",
             weights=f"weights-{number}{suffix}.bin",
+            # Only here: a CPU starts sooner from weights that it need not convert.
+            widened_sampler=f"sampler-{number}-widened.pb" if suffix == GPU_SUFFIX else None,
             masks=member.masks,
             int8_weight_bits=member.int8_weight_bits,
             provenance=member.provenance,
         )
         networks.append(write_graphs(member.graph, named, folder, model.input.shape[:2], with_sampler))
         if member.logits:
-            gap = check_parity(member.logits, named, model.input, model.views, folder)
+            gap = check_parity(member.logits, named, model.input, model.views, folder, member.gives_probabilities)
             log.info("its logits match the original's within %.1e", gap)
     manifest = Manifest(
         format_version=BUNDLE_VERSION,

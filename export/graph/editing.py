@@ -1,13 +1,18 @@
 """What the changes to an ONNX graph have in common."""
 
+import copy
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 from numpy.typing import ArrayLike, NDArray
 from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+from edge_uq.arrays import Floats
+from edge_uq.backends.onnx_runtime import CPU, open_session
+from edge_uq.sampling.masks import MaskSpec
 
 # From opset 20, TensorRT takes GridSample's `linear` for nearest-neighbour.
 OPSET = 18
@@ -21,6 +26,21 @@ RANDOM = {"Dropout", "Bernoulli", "Multinomial"} | {
 def as_model(graph: onnx.GraphProto) -> onnx.ModelProto:
     opsets = [helper.make_opsetid("", OPSET)]
     return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="edge-uq")
+
+
+def as_function(
+    graph: onnx.GraphProto, masks: Sequence[MaskSpec], tensors: Sequence[str] = OUTPUTS[:1]
+) -> Callable[..., list[Floats]]:
+    """Return a function from views, and any other inputs by name, to these tensors. A mask not given drops nothing."""
+    model, outputs = as_model(graph), {output.name for output in graph.output}
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in tensors if name not in outputs)
+    session = open_session(model.SerializeToString(), CPU)
+
+    def run(views: Floats, **inputs: Floats) -> list[Floats]:
+        no_dropout = {mask.name: np.ones((len(views), *mask.shape), np.float32) for mask in masks}
+        return list(session.run(tensors, {"views": views, **no_dropout, **inputs}))
+
+    return run
 
 
 class Builder:
@@ -74,13 +94,21 @@ def needed(nodes: Sequence[NodeProto], outputs: Iterable[str], stop_at: Iterable
     return kept[::-1]
 
 
+def reached(nodes: Iterable[NodeProto], source: str = "views") -> set[str]:
+    """Return `source` and the tensors that depend on it."""
+    found = {source}
+    for node in nodes:
+        if found.intersection(node.input):
+            found.update(node.output)
+    return found
+
+
 def renamed(node: NodeProto, names: dict[str, str]) -> NodeProto:
-    copy = NodeProto()
-    copy.CopyFrom(node)
-    copy.ClearField("name")
-    copy.input[:] = [names.get(name, name) for name in node.input]
-    copy.output[:] = [names.get(name, name) for name in node.output]
-    return copy
+    changed = copy.deepcopy(node)
+    changed.ClearField("name")
+    changed.input[:] = [names.get(name, name) for name in node.input]
+    changed.output[:] = [names.get(name, name) for name in node.output]
+    return changed
 
 
 def replace_nodes(graph: onnx.GraphProto, nodes: Sequence[NodeProto]) -> None:
@@ -94,11 +122,24 @@ def replace_nodes(graph: onnx.GraphProto, nodes: Sequence[NodeProto]) -> None:
     graph.node.extend(kept)
 
 
+def with_constant_weights(graph: onnx.GraphProto) -> onnx.GraphProto:
+    """Return a copy with no Cast or Identity after a stored tensor.
+
+    TensorRT's parser takes what those give for a run-time input, which INT8 and its fastest kernels refuse.
+    """
+    graph = copy.deepcopy(graph)
+    stored = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    for node in [node for node in graph.node if node.op_type in ("Cast", "Identity")]:
+        if (values := stored.get(node.input[0])) is not None:
+            for kind in (attribute.i for attribute in node.attribute if attribute.name == "to"):
+                values = values.astype(helper.tensor_dtype_to_np_dtype(kind))
+            stored[node.output[0]] = values
+            graph.initializer.append(numpy_helper.from_array(values, node.output[0]))
+            graph.node.remove(node)
+    return graph
+
+
 def trunk(graph: onnx.GraphProto) -> list[NodeProto]:
     """Return the nodes from the views to the last layer's input: those that may run at a lower precision."""
-    reached, nodes = {"views"}, []
-    for node in needed(graph.node, ["row_features"]):
-        if reached.intersection(node.input):
-            reached.update(node.output)
-            nodes.append(node)
-    return nodes
+    from_views = reached(graph.node)
+    return [node for node in needed(graph.node, ["row_features"]) if from_views.intersection(node.input)]

@@ -1,21 +1,16 @@
 """Cutting a network at its first mask, and writing the three graphs of a bundle."""
 
-import copy
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import onnx
-from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
-from onnx.external_data_helper import set_external_data
+from onnx import NodeProto, TensorProto, ValueInfoProto, helper
 
 from edge_uq.bundle.manifest import Network
-from edge_uq.export.graph.editing import OUTPUTS, as_model, needed, renamed
+from edge_uq.export.graph.editing import OUTPUTS, needed, renamed, with_constant_weights
 from edge_uq.export.graph.view_graph import view_graph
-
-# Shape inference cannot read outside data, so the small tensors stay in the graphs.
-_SMALLEST_SHARED = 1024
+from edge_uq.export.graph.weights_file import save_graphs
 
 _ENDING = """{
     logits = Identity(row_logits)
@@ -32,13 +27,6 @@ _IMAGES = onnx.parser.parse_graph(
 )
 
 
-class _Parts(NamedTuple):
-    backbone: onnx.GraphProto
-    head: onnx.GraphProto
-    sampler: onnx.GraphProto
-    head_size: int
-
-
 def write_graphs(
     graph: onnx.GraphProto, network: Network, folder: Path, image: tuple[int, int], with_sampler: bool = True
 ) -> Network:
@@ -46,22 +34,7 @@ def write_graphs(
 
     `image` is the height and width of the input images, from which the sampler graph draws its views.
     """
-    parts = _partition(graph, image)
-    large = [copy.copy(tensor) for tensor in parts.sampler.initializer if len(tensor.raw_data) >= _SMALLEST_SHARED]
-    shared = {tensor.name: tensor for tensor in _share(large, folder / network.weights)}
-    files = {network.backbone: parts.backbone, network.head: parts.head}
-    if with_sampler:
-        files[network.sampler] = parts.sampler
-    for name, part in files.items():
-        part.name = Path(name).stem
-        for tensor in (tensor for tensor in part.initializer if tensor.name in shared):
-            tensor.CopyFrom(shared[tensor.name])
-        (folder / name).write_bytes(as_model(part).SerializeToString())
-    return network.model_copy(update={"head_size": parts.head_size})
-
-
-def _partition(graph: onnx.GraphProto, image: tuple[int, int]) -> _Parts:
-    graph = _with_constant_weights(graph)
+    graph = with_constant_weights(graph)
     views, *masks = graph.input
     described = {value.name: value for value in (*graph.value_info, *graph.input, *graph.output)}
     cut, head = _cut(graph, {mask.name for mask in masks})
@@ -81,31 +54,18 @@ def _partition(graph: onnx.GraphProto, image: tuple[int, int]) -> _Parts:
     viewer = view_graph(image, (height, width))
     whole = [*viewer.node, *backbone, *(node for node in head if node.output[0] not in made)]
     tensors = [*graph.initializer, *viewer.initializer]
+    sampler = _graph(whole, [*viewer.input, *per_row, *_IMAGES.input], _IMAGES.output, tensors)
+    files = {
+        network.backbone: _graph(backbone, [_batched(views, "views", "V")], shared, tensors),
+        network.head: _graph(head, [*shared, *per_row], _ONE_IMAGE.output, [*tensors, *_ONE_IMAGE.initializer]),
+    }
+    if with_sampler:
+        files[network.sampler] = sampler
+    save_graphs(files, sampler, network, folder)
+
     shapes = [described[name].type.tensor_type.shape.dim for node in head for name in node.output if name in described]
     sizes = [math.prod(dim.dim_value or 1 for dim in shape) for shape in shapes if shape and not shape[0].dim_value]
-    return _Parts(
-        _graph(backbone, [_batched(views, "views", "V")], shared, tensors),
-        _graph(head, [*shared, *per_row], _ONE_IMAGE.output, [*tensors, *_ONE_IMAGE.initializer]),
-        _graph(whole, [*viewer.input, *per_row, *_IMAGES.input], _IMAGES.output, tensors),
-        max(sizes, default=1),
-    )
-
-
-def _with_constant_weights(graph: onnx.GraphProto) -> onnx.GraphProto:
-    """Return a copy with no Cast or Identity after a stored tensor.
-
-    TensorRT's parser takes what those give for a run-time input, which INT8 and its fastest kernels refuse.
-    """
-    graph = copy.deepcopy(graph)
-    stored = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
-    for node in [node for node in graph.node if node.op_type in ("Cast", "Identity")]:
-        if (values := stored.get(node.input[0])) is not None:
-            for kind in (attribute.i for attribute in node.attribute if attribute.name == "to"):
-                values = values.astype(helper.tensor_dtype_to_np_dtype(kind))
-            stored[node.output[0]] = values
-            graph.initializer.append(numpy_helper.from_array(values, node.output[0]))
-            graph.node.remove(node)
-    return graph
+    return network.model_copy(update={"head_size": max(sizes, default=1)})
 
 
 def _cut(graph: onnx.GraphProto, masks: set[str]) -> tuple[list[str], list[NodeProto]]:
@@ -141,17 +101,6 @@ def _batched(value: ValueInfoProto, name: str, batch: str) -> ValueInfoProto:
     tensor = value.type.tensor_type
     rest = [dim.dim_value or None for dim in tensor.shape.dim[1:]]
     return helper.make_tensor_value_info(name, tensor.elem_type, [batch, *rest])
-
-
-def _share(tensors: Sequence[TensorProto], weights: Path) -> Sequence[TensorProto]:
-    """Move the tensors' contents into one file, as ONNX external data."""
-    with weights.open("wb") as file:
-        for tensor in tensors:
-            file.write(bytes(-file.tell() % 64))
-            set_external_data(tensor, weights.name, file.tell(), len(tensor.raw_data))
-            file.write(tensor.raw_data)
-            tensor.ClearField("raw_data")
-    return tensors
 
 
 def _graph(
