@@ -14,10 +14,10 @@ from edge_uq.calibration import metrics
 from edge_uq.calibration.evaluation.bootstrap import UNDEFINED, Bootstrap, Estimate, Figures
 from edge_uq.calibration.evaluation.groups import in_order
 from edge_uq.calibration.evaluation.scoring import ScoredSets
-from edge_uq.data.datasets import class_key
 from edge_uq.data.grouping import GroupedImage
 from edge_uq.decision.thresholds import OperatingPoint, calibrated
 from edge_uq.decision.verdict import THRESHOLD_REASONS, AcceptRule
+from edge_uq.names import class_key
 from edge_uq.predictor import Predictor
 from edge_uq.result import Reason, Result, Verdict
 from edge_uq.schema import FrozenModel

@@ -11,7 +11,7 @@ from edge_uq.calibration import metrics
 from edge_uq.calibration.evaluation.bootstrap import UNDEFINED, Bootstrap, Estimate, Figures
 from edge_uq.calibration.evaluation.clinical import Answers, critical_classes, main_figures, rules_out
 from edge_uq.calibration.evaluation.scoring import Rival, ScoredSets
-from edge_uq.data.datasets import class_key
+from edge_uq.names import class_key
 from edge_uq.predictor import Predictor
 from edge_uq.schema import FrozenModel
 

@@ -16,9 +16,9 @@ from edge_uq.calibration.evaluation.groups import column_key
 from edge_uq.calibration.evaluation.robustness import CorruptionFigures
 from edge_uq.calibration.evaluation.scoring import UNKNOWN_CLASSES, ScoredSets, SetResults
 from edge_uq.calibration.samples import running_means
-from edge_uq.data.splits import Split
 from edge_uq.decision import uncertainty
 from edge_uq.decision.thresholds import Bin, PromisedGroup
+from edge_uq.names import Split
 from edge_uq.result import CalibrationStatus, Reason, Verdict
 from edge_uq.sampling.methods import Method
 from edge_uq.schema import FrozenModel

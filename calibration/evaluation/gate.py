@@ -15,9 +15,9 @@ from edge_uq.calibration.evaluation.figures import Evaluation
 from edge_uq.calibration.evaluation.groups import column_key
 from edge_uq.calibration.evaluation.scoring import UNKNOWN_CLASSES
 from edge_uq.calibration.evaluation.selection import UNSEEN
-from edge_uq.data.datasets import class_key
 from edge_uq.decision.ood_scores import OOD_SCORES
 from edge_uq.errors import UsageError
+from edge_uq.names import class_key
 from edge_uq.predictor import Predictor
 from edge_uq.progress import format_names
 

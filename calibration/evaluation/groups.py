@@ -4,9 +4,10 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 
-from edge_uq.data.datasets import Example, class_key
+from edge_uq.data.datasets import Example
 from edge_uq.data.names import known_labels
 from edge_uq.errors import UsageError
+from edge_uq.names import class_key
 from edge_uq.progress import format_names
 
 COLLECTION = "collection"

@@ -6,9 +6,9 @@ from pathlib import Path
 from edge_uq.calibration.evaluation.clinical import Answers
 from edge_uq.calibration.evaluation.scoring import ScoredSets
 from edge_uq.data.grouping import GroupedImage
-from edge_uq.data.safe_csv import csv_line
 from edge_uq.errors import UsageError
 from edge_uq.result import Result
+from edge_uq.safe_csv import csv_line
 from edge_uq.schema import StrEnum
 from edge_uq.storage import write_text
 

@@ -17,11 +17,12 @@ from edge_uq.calibration.evaluation.clinical import Answers
 from edge_uq.calibration.evaluation.figures import Evaluation
 from edge_uq.calibration.evaluation.mistakes import Kind, find_mistakes
 from edge_uq.calibration.evaluation.scoring import UNKNOWN_CLASSES, ScoredSets
-from edge_uq.data.datasets import Example, class_key
+from edge_uq.data.datasets import Example
 from edge_uq.explanation.advice import faults_of_the_picture
 from edge_uq.explanation.reasons import PLAIN_WORDS
 from edge_uq.imaging.input_spec import Fit, InputSpec
 from edge_uq.imaging.loading import load_input_image
+from edge_uq.names import class_key
 from edge_uq.result import Result
 
 _SHOWN_EXTREMES, _SHOWN_MISSES = 6, 24

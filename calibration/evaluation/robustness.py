@@ -13,10 +13,10 @@ from edge_uq.arrays import Flags
 from edge_uq.calibration.evaluation.bootstrap import RESAMPLES, Bootstrap, Figures
 from edge_uq.calibration.evaluation.clinical import Answers, critical_classes
 from edge_uq.calibration.evaluation.corruptions import CORRUPTIONS, shrunk
-from edge_uq.data.datasets import class_key
 from edge_uq.data.grouping import GroupedImage
 from edge_uq.errors import UsageError
 from edge_uq.imaging.loading import load_picture
+from edge_uq.names import class_key
 from edge_uq.predictor import Predictor
 from edge_uq.progress import ProgressCallback, format_names, silent
 from edge_uq.result import Verdict

@@ -18,11 +18,11 @@ from edge_uq.calibration.samples import Samples, Summary, summarise
 from edge_uq.data.datasets import class_numbers, read_labelled, read_unlabelled
 from edge_uq.data.grouping import GroupedImage, group_images
 from edge_uq.data.label_files import USUAL_COLUMNS, Columns
-from edge_uq.data.splits import Split
 from edge_uq.decision.ood_scores import DISTANCES, MEASURES
 from edge_uq.decision.thresholds import MethodCalibration
 from edge_uq.decision.verdict import method_calibration
 from edge_uq.errors import DataError, UsageError
+from edge_uq.names import Split
 from edge_uq.predictor import Predictor, Settings
 from edge_uq.progress import ProgressCallback, format_names, silent
 from edge_uq.result import CalibrationStatus, Result

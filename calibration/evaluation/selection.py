@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from edge_uq.bundle.store import Bundle
 from edge_uq.data.datasets import class_numbers
 from edge_uq.data.grouping import GroupedImage
-from edge_uq.data.splits import Split, SplitFingerprints, known_splits, select
+from edge_uq.data.splits import known_splits, select
 from edge_uq.errors import DataError
+from edge_uq.names import Split, SplitFingerprints
 
 UNSEEN, ALL = "unseen", "all"
 SPLITS = (UNSEEN, ALL, *Split)

@@ -9,12 +9,12 @@ from typing import Any, Protocol, runtime_checkable
 
 from edge_uq.cli.output.console import log, printable
 from edge_uq.cli.output.isic import Submission
-from edge_uq.data.safe_csv import as_text, csv_line
 from edge_uq.decision.ood_scores import DISTANCES
 from edge_uq.decision.verdict import DecisionRule
 from edge_uq.errors import UsageError
 from edge_uq.progress import format_names
 from edge_uq.result import Result, Verdict
+from edge_uq.safe_csv import as_text, csv_line
 
 
 class Writer(Protocol):

@@ -14,10 +14,10 @@ import numpy as np
 from edge_uq.arrays import Integers
 from edge_uq.data.image_index import ImageIndex, folder_split
 from edge_uq.data.label_files import USUAL_COLUMNS, Columns, table_files
-from edge_uq.data.names import class_key as class_key
 from edge_uq.data.names import known_labels, plain_value, split_named
 from edge_uq.errors import DataError, UsageError
 from edge_uq.folders import find_images, visible_entries, warn_left_out
+from edge_uq.names import class_key as class_key
 from edge_uq.progress import format_names
 
 # Tables are read with pandas, which a device does not have, so their modules are imported where they are needed.

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from functools import cache, cached_property
 from pathlib import Path
 
-from edge_uq.data.names import class_key, plain_value, split_named
+from edge_uq.data.names import plain_value, split_named
 from edge_uq.folders import IMAGE_SUFFIXES, image_names, warn_left_out
 from edge_uq.imaging.unpacking import open_within
+from edge_uq.names import class_key
 
 ANNOTATION_WORDS = (
     r"(?:mask|overlay|seg|segmentation|segmented|superpixel|annotation|annotated|anno|contour|outline|heatmap|gt"

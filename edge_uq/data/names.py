@@ -4,6 +4,8 @@ import re
 import unicodedata
 from collections.abc import Collection
 
+from edge_uq.names import class_key as class_key
+
 _PLACEHOLDER = re.compile(
     r"[\s?.\-_/\u2013\u2014]*|[<(\[]?(n[./]? ?[ad]\.?|nan|nat|null|\\n|none|nil|tb[cd]|missing|pending|blank|empty"
     r"|un(known|labell?ed|specified|defined|assigned|available)|no[ _-]?(label|data|diagnosis)"
@@ -22,17 +24,6 @@ _AROUND_SPLIT = "(?:set|data|dataset|split|subset|images?|imgs?|photos|files|dir
 _SPLIT_NAMES = {
     split: re.compile(f"{_AROUND_SPLIT}(?:{words}){_AROUND_SPLIT}") for split, words in _SPLIT_WORDS.items()
 }
-
-
-def class_key(name: str) -> str:
-    """Return what two names share when they mean the same class. Every comparison of class names goes through here.
-
-    Letter case and outer spaces do not count. Nor does the Unicode form: macOS writes an accented letter as two
-    characters, and spreadsheets as one.
-    """
-    if name.isascii():
-        return name.strip().lower()
-    return unicodedata.normalize("NFC", unicodedata.normalize("NFD", name.strip()).casefold())
 
 
 def plain_value(cell: str) -> str:

@@ -10,23 +10,12 @@ from dataclasses import dataclass
 from edge_uq.data.fingerprints import FingerprintIndex
 from edge_uq.data.grouping import GroupedImage
 from edge_uq.errors import DataError
+from edge_uq.names import Split as Split
+from edge_uq.names import SplitFingerprints as SplitFingerprints
 from edge_uq.progress import format_names
-from edge_uq.schema import StrEnum
 
 log = logging.getLogger(__name__)
 
-
-class Split(StrEnum):
-    """From the one that shapes the model most to the one that does not."""
-
-    TRAIN = "train"
-    STOPPING = "stopping"
-    CALIBRATION = "calibration"
-    TEST = "test"
-
-
-SplitFingerprints = dict[Split, list[str]]
-"""The hex fingerprints of a model's images in each split."""
 _Lesion = list[GroupedImage]
 
 # Fewer than 19 images cannot give a 95% conformal quantile.

@@ -13,11 +13,11 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from edge_uq.bundle.store import Bundle
-from edge_uq.data.names import class_key
-from edge_uq.data.safe_csv import as_text
 from edge_uq.decision.ood_scores import DISTANCES
 from edge_uq.errors import UsageError
+from edge_uq.names import class_key
 from edge_uq.result import Reason, Verdict
+from edge_uq.safe_csv import as_text
 from edge_uq.sampling.methods import Method
 from edge_uq.schema import first_error
 
