@@ -4,8 +4,9 @@ import json
 import textwrap
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -16,9 +17,6 @@ from edge_uq.errors import UsageError
 from edge_uq.predictor import Predictor
 from edge_uq.runtime.registry import BackendName
 from edge_uq.storage import check_writable, write_text
-
-if TYPE_CHECKING:
-    from edge_uq.calibration.evaluation.text import Table
 
 
 def evaluate(
@@ -84,32 +82,26 @@ def evaluate(
     outside, by = [*scoring.outside_names(ood or []), scoring.UNKNOWN_CLASSES], list(dict.fromkeys(by or []))
     requirements = [gate.parse_requirement(rule, predictor, outside, by, other, corruptions) for rule in require or []]
     console.log.info("model %s", predictor.name)
-    scored = scoring.score(
-        predictor,
-        data,
+    asked = scoring.Options(
         T=samples,
         method=method,
         seed=seed,
         split=[part.lower() for part in split or ["unseen"]],
         ood=ood or [],
         by=by,
-        needed_groups=gate.named_groups(requirements),
+        needed_groups=[one.group for one in requirements if one.group and one.group[1] != gate.EVERY_GROUP],
         against=other,
-        keep_samples=bool(save_samples) or any(one.name == gate.SIMILARITY for one in requirements),
+        keep_samples=bool(save_samples) or any(one.name == figures.SIMILARITY for one in requirements),
         training_data=training_data,
         columns=options.columns(image_column, label_column, lesion_column),
-        track=console.track,
     )
+    scored = scoring.score(predictor, data, asked, console.track)
     if save_samples:
         scored.write_samples(save_samples)
     if errors:
-        mistakes.write_mistakes(errors, mistakes.find_mistakes(scored))
-    changed = (
-        robustness.measure(predictor, scored.known.images, T=samples, method=method, seed=seed, track=console.track)
-        if corruptions
-        else ()
-    )
-    found = figures.evaluate(scored, corruptions=changed)
+        mistakes.write_mistakes(errors, scored)
+    measure = partial(robustness.measure, T=samples, method=method, seed=seed, track=console.track)
+    found = figures.evaluate(scored, measure(predictor, scored.known.images) if corruptions else ())
     outcomes = gate.check(requirements, found)
     # The files come first, so that a reader who closes the pipe does not cost them.
     if json_file:
@@ -123,10 +115,11 @@ def evaluate(
     print("\n".join(map(console.printable, [summary.headline(found), *found.notes])))
     for paragraph in summary.paragraphs(found):
         print(f"\n{textwrap.fill(console.printable(paragraph), 100)}")
-    for name, table in text.tables(found).items():
-        _print_table(table)
-        if name == "misses" and found.against:
-            _print_table(text.misses_by_name(found.against))
+    for title, header, cells, footnote in text.tables(found, name_files=True).values():
+        if cells:
+            print(f"\n{console.printable(title)}\n{console.columns([header, *cells], '  ')}")
+        if footnote:
+            print(f"  {console.printable(footnote)}")
     if outcomes:
         rows = [("pass" if outcome.passed else "FAIL", outcome.requirement, outcome.found) for outcome in outcomes]
         print(f"\nRelease gate\n{console.columns(rows, '  ')}")
@@ -147,10 +140,3 @@ def _check_outputs(outputs: Sequence[tuple[Path | None, tuple[str, ...]]]) -> No
             raise UsageError(f"{file}: named for two outputs; give each a file of its own")
         taken.add(file.resolve())
         check_writable(file)
-
-
-def _print_table(table: "Table") -> None:
-    if table.rows:
-        print(f"\n{console.printable(table.title)}\n{console.columns([table.header, *table.rows], '  ')}")
-    if table.footnote:
-        print(f"  {console.printable(table.footnote)}")

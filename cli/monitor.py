@@ -62,19 +62,16 @@ def _judge(files: list[Path], bundle: Bundle, last: int | None) -> tuple[DriftRe
 
 def _text(report: DriftReport, images: int) -> str:
     rows, drifted = [["share of the images", "calibration", "field", ""]], []
-    for name, own in groupby(report.comparisons, lambda comparison: comparison.name):
+    for name, at_values in groupby(report.comparisons, lambda comparison: comparison.name):
         # A score is compared at several values, and shown at the one where it differs most.
-        shown = max(own, key=lambda comparison: (report.drifted(comparison), comparison.effect))
+        shown = max(at_values, key=lambda comparison: (report.drifted(comparison), comparison.effect))
         label = name if shown.above is None else f"{name} above {shown.above:g}"
         if report.drifted(shown):
             drifted.append(name)
-        rows.append(
-            [label, f"{shown.calibration.value:.1%}", f"{shown.field.value:.1%}", "drift" if name in drifted else ""]
-        )
-    finding = (
-        f"Drift in {images} images: {format_names(drifted)}." if drifted else f"No drift found in {images} images."
-    )
-    return f"{console.columns(rows)}\n\n{console.printable(finding)}"
+        mark = "drift" if name in drifted else ""
+        rows.append([label, f"{shown.calibration.value:.1%}", f"{shown.field.value:.1%}", mark])
+    finding = f"Drift in {images} images: {format_names(drifted)}" if drifted else f"No drift found in {images} images"
+    return f"{console.columns(rows)}\n\n{console.printable(finding)}."
 
 
 def _json(report: DriftReport, images: int) -> str:

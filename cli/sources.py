@@ -48,7 +48,8 @@ class Source:
 
         first = Path(self.paths[0])
         if self.kind is Kind.RUN:
-            return Run.open(first).record.name + "-ensemble" * (len(self.paths) > 1)
+            name = Run.open(first).record.name
+            return f"{name}-ensemble" if len(self.paths) > 1 else name
         return first.stem if first.is_file() else first.resolve().name
 
     @property
@@ -69,13 +70,13 @@ class Source:
             raise UsageError(
                 "a standalone file is plain ONNX, from which the host builds its engine; leave out --engine"
             )
-        own = described.given()
+        given = described.given()
         changed = {name for name in _CALIBRATION_OPTIONS if getattr(options, name) != getattr(type(options), name)}
         unused = {
-            Kind.RUN: own,
-            Kind.BUNDLE: own | changed,
-            Kind.HUB: own & _CHECKPOINT_OPTIONS,
-            Kind.ONNX: own & {*_CHECKPOINT_OPTIONS, "dropout", "ignore_tensor"},
+            Kind.RUN: given,
+            Kind.BUNDLE: given | changed,
+            Kind.HUB: given & _CHECKPOINT_OPTIONS,
+            Kind.ONNX: given & {*_CHECKPOINT_OPTIONS, "dropout", "ignore_tensor"},
             Kind.CHECKPOINT: set(),
         }[self.kind]
         if unused:
@@ -102,9 +103,8 @@ class Source:
 
 def _kind(text: str) -> Kind:
     path = Path(text)
-    if text.startswith(("hf-hub:", "hf_hub:")) or (
-        (path / "config.json").is_file() and not (path / "run.json").exists()
-    ):
+    is_hub_folder = (path / "config.json").is_file() and not (path / "run.json").exists()
+    if text.startswith(("hf-hub:", "hf_hub:")) or is_hub_folder:
         return Kind.HUB
     if path.is_file():
         return Kind.ONNX if path.suffix.lower() == ".onnx" else Kind.CHECKPOINT

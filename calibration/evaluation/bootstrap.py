@@ -1,8 +1,7 @@
 """95% intervals, from resampling whole lesions."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
 from statistics import NormalDist
 from typing import Any
 
@@ -14,7 +13,6 @@ from edge_uq.arrays import Flags, Floats, Integers
 from edge_uq.calibration import metrics
 from edge_uq.schema import FrozenModel
 
-RESAMPLES = 1000
 _Z = NormalDist().inv_cdf(0.975)
 _MAX_WEIGHTS = 2**23
 
@@ -31,13 +29,8 @@ class Estimate(FrozenModel):
 
     @classmethod
     def of(cls, value: float, low: float, high: float, n: int, lesions: int = 0) -> "Estimate":
-        known = [float(number) if np.isfinite(number) and np.isfinite(value) else None for number in (value, low, high)]
-        return cls(value=known[0], low=known[1], high=known[2], n=n, lesions=lesions)
-
-    @classmethod
-    def from_bounds(cls, bounds: Floats, n: int, lesions: int = 0) -> "Estimate":
-        """`bounds` is (3,): the value, low and high."""
-        return cls.of(bounds[0], bounds[1], bounds[2], n, lesions)
+        ends = [float(number) if np.isfinite(number) and np.isfinite(value) else None for number in (value, low, high)]
+        return cls(value=ends[0], low=ends[1], high=ends[2], n=n, lesions=lesions)
 
     def widened(self, low: float, high: float) -> "Estimate":
         """Return the estimate with an interval that holds this one too."""
@@ -80,9 +73,14 @@ def wilson(share: float, count: int) -> tuple[float, float]:
 class Bootstrap:
     """Every statistic sees the same resamples, so a difference of two is paired."""
 
-    def __init__(self, groups: Sequence[Any] | NDArray[Any], resamples: int = RESAMPLES) -> None:
-        self._group = np.unique(np.asarray(groups), return_inverse=True)[1]
-        self._resamples = resamples
+    def __init__(self, groups: Sequence[Any] | NDArray[Any], resamples: int = 1000) -> None:
+        names, self._group = np.unique(np.asarray(groups), return_inverse=True)
+        rng, count = np.random.default_rng(0), len(names)
+        times = np.ones((1 + resamples, count), np.uint8)
+        for row in times[1:]:
+            row[:] = np.bincount(rng.integers(count, size=count), minlength=count)
+        self._weights = np.ascontiguousarray(times.T)[self._group]
+        """(N, 1 + resamples): how often each image counts, in the set as it is and then in each resample."""
 
     def lesions(self, among: Flags) -> int:
         """Return the number of separate lesions that these images show."""
@@ -91,22 +89,27 @@ class Bootstrap:
     def bounds(self, statistic: Callable[[Integers], Any]) -> Floats:
         """Return (3, ...): the value, low and high of a statistic of row numbers, which may be an array."""
         everyone = np.arange(len(self._group))
-        found = [statistic(np.repeat(everyone, times[self._group])) for times in self._times]
+        found = [statistic(np.repeat(everyone, times)) for times in self._weights.T]
         return _interval(np.moveaxis(np.array(found, float), 0, -1))
 
     def weighted_bounds(self, statistic: Callable[[Floats], Any]) -> Floats:
         """Return what `bounds` does, far sooner, for a statistic from (N, R) weights to (..., R), as in `metrics`."""
-        return _interval(np.concatenate([statistic(weights) for weights in self._weights()], axis=-1))
+        # As many resamples at a time as fit in memory; up to 8,000 images, that is all.
+        step = max(1, _MAX_WEIGHTS // len(self._group))
+        blocks = np.hsplit(self._weights, range(step, self._weights.shape[1], step))
+        return _interval(np.concatenate([statistic(block.astype(float)) for block in blocks], axis=-1))
 
-    def estimate(self, statistic: Callable[[Integers], float], n: int | None = None) -> Estimate:
-        return Estimate.from_bounds(self.bounds(statistic), len(self._group) if n is None else n)
+    def estimate(self, statistic: Callable[[Integers], float]) -> Estimate:
+        value, low, high = self.bounds(statistic)
+        return Estimate.of(value, low, high, len(self._group))
 
     def weighted(self, statistic: Callable[[Floats], Floats], among: Flags | None = None) -> Estimate:
         """Return the estimate of a statistic from (N, R) weights to (R,). `among` marks the images that it rests on."""
         among = np.ones(len(self._group), bool) if among is None else among
         if not among.any():
             return UNDEFINED
-        return Estimate.from_bounds(self.weighted_bounds(statistic), int(among.sum()), self.lesions(among))
+        value, low, high = self.weighted_bounds(statistic)
+        return Estimate.of(value, low, high, int(among.sum()), self.lesions(among))
 
     def mean(self, values: Floats | Flags, among: Flags | None = None) -> Estimate:
         return self.weighted(lambda weights: metrics.mean(values, weights, among), among)
@@ -115,29 +118,6 @@ class Bootstrap:
         """Return a share, at least as unsure as Wilson's interval on its lesions: 12 of 12 is not certainty."""
         found = self.mean(hits, among)
         return found if found.value is None else found.widened(*wilson(found.value, found.lesions))
-
-    @cached_property
-    def _times(self) -> NDArray[np.uint8]:
-        """(1 + resamples, lesions): how often each lesion counts, in the set as it is and then in each resample."""
-        rng, count = np.random.default_rng(0), self._group.max() + 1
-        times = np.ones((1 + self._resamples, count), np.uint8)
-        for row in times[1:]:
-            row[:] = np.bincount(rng.integers(count, size=count), minlength=count)
-        return times
-
-    @cached_property
-    def _first_weights(self) -> Floats:
-        return self._block(0)
-
-    def _block(self, start: int) -> Floats:
-        step = max(1, _MAX_WEIGHTS // len(self._group))
-        return np.ascontiguousarray(self._times[start : start + step].T)[self._group].astype(float)
-
-    def _weights(self) -> Iterator[Floats]:
-        """Yield (N, R) weights for as many resamples at a time as fit in memory; up to 8,000 images, that is all."""
-        yield self._first_weights
-        step = self._first_weights.shape[1]
-        yield from map(self._block, range(step, len(self._times), step))
 
 
 def _interval(found: Floats) -> Floats:

@@ -52,17 +52,13 @@ def roc(evaluation: Evaluation, answers: Answers) -> list[Figure]:
     figures = evaluation.metrics
     if figures["risk_auc"].value is None:
         return []
-    figure, axes = _chart("1 - specificity: other images not cleared", "sensitivity")
-    _unit_square(axes)
-    axes.plot(
-        *metrics.roc_curve(answers.risk, answers.critical).T, label=f"risk, AUROC {figures['risk_auc'].value:.3f}"
-    )
+    figure, axes = _unit_square("1 - specificity: other images not cleared", "sensitivity")
+    curve = metrics.roc_curve(answers.risk, answers.critical)
+    axes.plot(*curve.T, label=f"risk, AUROC {figures['risk_auc'].value:.3f}")
     deployed = f"{evaluation.promised_sensitivity or 0:g}"
-    if others := [own for rate, own in evaluation.by_sensitivity.items() if rate != deployed]:
-        specificities, sensitivities = (
-            _ends(own[name] for own in others)[0] for name in ("specificity", "sensitivity")
-        )
-        axes.plot(1 - specificities, sensitivities, "o", color="grey", fillstyle="none", label="other --sensitivity")
+    if others := [found for rate, found in evaluation.by_sensitivity.items() if rate != deployed]:
+        x, y = 1 - _ends(found["specificity"] for found in others), _ends(found["sensitivity"] for found in others)
+        axes.plot(x[0], y[0], "o", color="grey", fillstyle="none", label="other --sensitivity")
     x, y = 1 - _ends([figures["specificity"]])[:, 0], _ends([figures["sensitivity"]])[:, 0]
     axes.plot([*x[1:], np.nan, x[0], x[0]], [y[0], y[0], np.nan, *y[1:]], color="C3", linewidth=1)
     axes.plot(x[0], y[0], "o", color="C3", markersize=5, label="this bundle")
@@ -73,8 +69,7 @@ def roc(evaluation: Evaluation, answers: Answers) -> list[Figure]:
 def risk_reliability(evaluation: Evaluation) -> list[Figure]:
     if "risk" not in evaluation.reliability:
         return []
-    figure, axes = _chart("risk that the model gave", "share that was critical")
-    _unit_square(axes)
+    figure, axes = _unit_square("risk that the model gave", "share that was critical")
     _reliability_curve(axes, evaluation.reliability["risk"], f"risk, ECE {evaluation.metrics['risk_ece'].value:.3f}")
     axes.legend(loc="upper left")
     return [figure]
@@ -92,8 +87,7 @@ def npv(evaluation: Evaluation) -> list[Figure]:
 
 
 def reliability(evaluation: Evaluation) -> list[Figure]:
-    (first, curve), (second, counts) = _chart("confidence", "share right"), _chart("confidence", "images")
-    _unit_square(curve)
+    (first, curve), (second, counts) = _unit_square("confidence", "share right"), _chart("confidence", "images")
     for name, error in (("raw", "ece_raw"), ("calibrated", "ece")):
         bins = evaluation.reliability[name]
         _reliability_curve(curve, bins, f"{name}, ECE {evaluation.metrics[error].value:.3f}")
@@ -121,30 +115,25 @@ def referral(evaluation: Evaluation) -> list[Figure]:
     return [first, second, third]
 
 
-def right_and_wrong(scored: ScoredSets, answers: Answers) -> list[Figure]:
+def right_and_wrong(known: SetResults) -> list[Figure]:
     return [
-        _histograms({"right": values[answers.right], "wrong": values[~answers.right]}, name, legend=not place)
-        for place, (name, values) in enumerate(scored.known.scores(list(MEASURES)).items())
+        _histograms({"right": values[known.answers.right], "wrong": values[~known.answers.right]}, name, place == 0)
+        for place, (name, values) in enumerate(known.scores(MEASURES).items())
     ]
 
 
 def unfamiliarity(scored: ScoredSets, outside: dict[str, SetResults]) -> list[Figure]:
     """Return each score's histograms: of the scores that decide and, where there is an outside set, of the others."""
     count, fitted = None if scored.settings.rule else scored.settings.samples, scored.fitted()
-    deciding = scored.predictor.decision_rule.ood_thresholds(scored.method, count)
+    deciding = scored.predictor.decision_rule.ood_thresholds(scored.settings.method, count)
     limits = deciding | (fitted.ood_thresholds if fitted else {})
     names = [*deciding, *(name for name in OOD_SCORES if outside and name not in deciding)]
-    sets = {title: answers.scores(names) for title, answers in ({"scored images": scored.known} | outside).items()}
-    return [
-        _histograms(
-            {title: own[name] for title, own in sets.items() if name in own},
-            name,
-            legend=not place,
-            limit=limits.get(name),
-            decides=name in deciding,
-        )
-        for place, name in enumerate(scored.known.scores(names))
-    ]
+    sets = {title: results.scores(names) for title, results in ({"scored images": scored.known} | outside).items()}
+    drawn: list[Figure] = []
+    for name in scored.known.scores(names):
+        values = {title: scores[name] for title, scores in sets.items() if name in scores}
+        drawn.append(_histograms(values, name, legend=not drawn, limit=limits.get(name), decides=name in deciding))
+    return drawn
 
 
 def confusion(evaluation: Evaluation) -> list[Figure]:
@@ -157,10 +146,10 @@ def confusion(evaluation: Evaluation) -> list[Figure]:
     figure = Figure(figsize=(side, side))
     axes = figure.add_axes((margin / side, margin / side, grid / side, grid / side))
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="none")
-    for (row, column), count in np.ndenumerate(counts if len(counts) <= _MAX_NUMBERED_CLASSES else counts[:0]):
-        if count:
+    if len(counts) <= _MAX_NUMBERED_CLASSES:
+        for row, column in np.argwhere(counts):
             colour = "white" if shares[row, column] > 0.6 else "black"
-            axes.text(column, row, str(count), ha="center", va="center", color=colour)
+            axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour)
     axes.set_xticks(range(len(counts)), names, rotation=90)
     axes.set_yticks(range(len(counts)), names)
     figure.supxlabel("the model's label", x=(margin + grid / 2) / side, fontsize="medium")
@@ -170,7 +159,9 @@ def confusion(evaluation: Evaluation) -> list[Figure]:
 
 def against_samples(evaluation: Evaluation) -> list[Figure]:
     steps, drawn = list(evaluation.by_samples), []
-    for name in ("balanced_accuracy", "roc_auc", "nll") if len(steps) > 1 else ():
+    if len(steps) < 2:
+        return []
+    for name in ("balanced_accuracy", "roc_auc", "nll"):
         figure, axes = _chart("T", name)
         band(axes, steps, [figures[name] for figures in evaluation.by_samples.values()])
         axes.set_xscale("log")
@@ -191,9 +182,11 @@ def _chart(x_label: str, y_label: str, height: float = 2.9) -> tuple[Figure, Axe
     return figure, axes
 
 
-def _unit_square(axes: Axes) -> None:
+def _unit_square(x_label: str, y_label: str) -> tuple[Figure, Axes]:
+    figure, axes = _chart(x_label, y_label)
     axes.plot([0, 1], [0, 1], color="grey", linewidth=0.8, linestyle="--")
     axes.set(xlim=(-0.04, 1.04), ylim=(-0.04, 1.04), xticks=_SHARES, yticks=_SHARES)
+    return figure, axes
 
 
 def _reliability_curve(axes: Axes, bins: Sequence[Bin], label: str) -> None:
@@ -205,7 +198,7 @@ def _reliability_curve(axes: Axes, bins: Sequence[Bin], label: str) -> None:
 def _histograms(
     sets: dict[str, Floats], name: str, legend: bool, limit: float | None = None, decides: bool = False
 ) -> Figure:
-    figure, axes = _chart(name + " distance" * (name in DISTANCES), "share of the set", 2.4)
+    figure, axes = _chart(f"{name} distance" if name in DISTANCES else name, "share of the set", 2.4)
     everything = np.concatenate(list(sets.values()))
     edges = np.histogram_bin_edges(everything, 25)
     if name in DISTANCES and 0 < 10 * everything.min() < everything.max():

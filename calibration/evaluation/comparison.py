@@ -1,16 +1,14 @@
 """Two bundles on the same lesions, for `--against`."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
 from edge_uq.arrays import Floats
 from edge_uq.calibration import metrics
-from edge_uq.calibration.evaluation.bootstrap import UNDEFINED, Bootstrap, Estimate, Figures
+from edge_uq.calibration.evaluation.bootstrap import UNDEFINED, Estimate, Figures
 from edge_uq.calibration.evaluation.clinical import Answers, critical_classes, main_figures, rules_out
-from edge_uq.calibration.evaluation.scoring import Rival, ScoredSets
+from edge_uq.calibration.evaluation.scoring import ScoredSets, SetResults
 from edge_uq.names import class_key
 from edge_uq.predictor import Predictor
 from edge_uq.schema import FrozenModel
@@ -50,34 +48,28 @@ def critical_in_either(this: Predictor, other: Predictor) -> tuple[str, ...]:
     return tuple(names.values())
 
 
-def compare(scored: ScoredSets, rival: Rival, resamples: int) -> Comparison:
+def compare(scored: ScoredSets, rival: SetResults) -> Comparison:
     """Return both bundles' main figures on the rival's images. Each clears by its own rule; the truth is shared."""
-    images, labelled = rival.answers.images, scored.labelled()
-    predictors, results = (scored.predictor, rival.predictor), ([labelled[i] for i in images], rival.answers.results)
+    labelled, predictors = scored.labelled(), (scored.predictor, rival.predictor)
+    this_side = SetResults(scored.predictor, rival.images, [labelled[image] for image in rival.images])
     critical = critical_in_either(*predictors)
-    this, other = (
-        replace(Answers.of(predictor, images, own), critical_classes=critical)
-        for predictor, own in zip(predictors, results, strict=True)
-    )
-    boot = Bootstrap(this.lesion, resamples)
-    ours, theirs = main_figures(this, boot), main_figures(other, boot)
-    first, second = _statistics(this), _statistics(other)
+    this, other = (replace(side.answers, critical_classes=critical) for side in (this_side, rival))
+    ours, theirs = main_figures(this), main_figures(other)
 
     def difference(name: str) -> Estimate:
         if ours[name].value is None or theirs[name].value is None:
             return UNDEFINED
-        bounds = boot.weighted_bounds(lambda weights: first[name](weights) - second[name](weights))
+        value, low, high = this.boot.weighted_bounds(lambda w: _figure(this, name, w) - _figure(other, name, w))
         fewer = min(ours[name], theirs[name], key=lambda estimate: estimate.lesions)
-        return Estimate.from_bounds(bounds, fewer.n, fewer.lesions).with_unseen_cases(lowest=-1)
+        return Estimate.of(value, low, high, fewer.n, fewer.lesions).with_unseen_cases(lowest=-1)
 
-    spelling = {class_key(name): name for name in critical}
-    only_this, only_other = (
-        tuple(
-            Miss(name=images[row].example.name, true_class=spelling[one.truth[row]], cleared_as=own[row].label)
-            for row in np.flatnonzero(one.critical & one.cleared & ~another.cleared)
+    def misses(side: SetResults, opposite: SetResults) -> tuple[Miss, ...]:
+        spelling = {class_key(name): name for name in critical}
+        return tuple(
+            Miss(name=side.images[n].example.name, true_class=spelling[this.truth[n]], cleared_as=side.results[n].label)
+            for n in np.flatnonzero(this.critical & side.answers.cleared & ~opposite.answers.cleared)
         )
-        for one, another, own in ((this, other, results[0]), (other, this, results[1]))
-    )
+
     notes = [*_gaps("This bundle", *predictors), *_gaps("The other bundle", *predictors[::-1])]
     unlike: tuple[str, ...] = ()
     if len({rules_out(one) for one in predictors if one.decision_rule.calibration}) > 1:
@@ -88,7 +80,7 @@ def compare(scored: ScoredSets, rival: Rival, resamples: int) -> Comparison:
         )
     return Comparison(
         model=rival.predictor.name,
-        images=len(images),
+        images=len(rival.images),
         lesions=len(set(this.lesion)),
         critical=critical,
         notes=tuple(notes),
@@ -96,20 +88,22 @@ def compare(scored: ScoredSets, rival: Rival, resamples: int) -> Comparison:
         this=ours,
         other=theirs,
         difference={name: difference(name) for name in ours},
-        only_this_clears=only_this,
-        only_other_clears=only_other,
+        only_this_clears=misses(this_side, rival),
+        only_other_clears=misses(rival, this_side),
     )
 
 
-def _statistics(answers: Answers) -> dict[str, Callable[[Floats], Floats]]:
-    """Return each main figure as a function from (N, R) weights to (R,)."""
-    found = {name: partial(metrics.mean, hits, among=among) for name, (hits, among) in answers.shares().items()}
-    return {**found, "risk_auc": partial(metrics.auroc, answers.risk, answers.critical)}
+def _figure(answers: Answers, name: str, weights: Floats) -> Floats:
+    """Return (R,): a main figure under (N, R) weights."""
+    if name == "risk_auc":
+        return metrics.auroc(answers.risk, answers.critical, weights)
+    hits, among = answers.shares()[name]
+    return metrics.mean(hits, weights, among)
 
 
 def _gaps(subject: str, one: Predictor, another: Predictor) -> list[str]:
     """Return a sentence for each way in which `one` knows less than `another`."""
-    classes, critical = ({class_key(name) for name in own} for own in (one.classes, critical_classes(one)))
+    classes, critical = set(map(class_key, one.classes)), set(map(class_key, critical_classes(one)))
     notes = []
     if lacked := [name for name in another.classes if class_key(name) not in classes]:
         notes.append(

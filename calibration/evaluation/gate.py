@@ -3,15 +3,15 @@
 import math
 import operator
 import re
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from edge_uq.calibration.evaluation import robustness
 from edge_uq.calibration.evaluation.bootstrap import UNDEFINED, Estimate, Figures
 from edge_uq.calibration.evaluation.clinical import MAIN_FIGURES, MIN_LESIONS, PREVALENCES, critical_classes
 from edge_uq.calibration.evaluation.comparison import critical_in_either
 from edge_uq.calibration.evaluation.corruptions import CORRUPTIONS
-from edge_uq.calibration.evaluation.figures import Evaluation
+from edge_uq.calibration.evaluation.figures import CLINICAL, OVERALL, PER_CLASS, Evaluation
 from edge_uq.calibration.evaluation.groups import column_key
 from edge_uq.calibration.evaluation.scoring import UNKNOWN_CLASSES
 from edge_uq.calibration.evaluation.selection import UNSEEN
@@ -21,13 +21,6 @@ from edge_uq.names import class_key
 from edge_uq.predictor import Predictor
 from edge_uq.progress import format_names
 
-SIMILARITY = "similarity_spearman"
-CLINICAL = ("sensitivity", "lesion_sensitivity", "specificity", "npv", "risk_auc", "risk_ece")
-OVERALL = (
-    *("accepted", "accepted_accuracy", "ood", "balanced_accuracy", "accuracy", "roc_auc"),
-    *("ece", "ece_raw", "nll", "brier", "samples", SIMILARITY),
-)
-PER_CLASS = ("cleared", "recall", "wrongly_accepted", "coverage", "precision", "confidence", "confidence_raw")
 EVERY_GROUP = "*"
 # Referring every image makes these perfect: the first by clearing none, and the second by accepting none.
 _BEST_IF_NONE_CLEARED = ("sensitivity", "lesion_sensitivity", "cleared", "critical_cleared")
@@ -72,46 +65,42 @@ def parse_requirement(
     corruptions: bool = False,
 ) -> Requirement:
     """Return the requirement, checked against the names that there will be: a slip then costs no long run."""
-    match = _FORM.fullmatch(text)
-    if not match:
+    if not (match := _FORM.fullmatch(text)):
         raise UsageError(f"--require {text!r}: write it like 'ece<=0.05' or 'recall.mel>=0.8', in quotes")
-    wanted, group, classes = match[1], None, predictor.classes
+    wanted, classes, critical = match[1], predictor.classes, critical_classes(predictor)
+    names = [*CLINICAL, *OVERALL, *(f"{figure}.{name}" for figure in PER_CLASS for name in classes)]
+    names += [name for one in outside for name in outside_figures(one)]
+    group, where, choices = None, "", ""
     rows: tuple[str, ...] = ()
-    main, condition = _main_names(critical_classes(predictor)), _CONDITION.fullmatch(wanted)
-    overall = [*CLINICAL, *OVERALL, *(f"{figure}.{name}" for figure in PER_CLASS for name in classes)]
-    overall += [name for one in outside for name in outside_figures(one)]
-    if condition and not _find(wanted, overall):
+    if (condition := _CONDITION.fullmatch(wanted)) and not _find(wanted, names):
         wanted, key, value = condition[1], column_key(condition[2]), condition[3].strip()
         if column := next((column for column in by if column_key(column) == key), None):
-            names, group, choices = main, (column, value), f"for a group, choose from {', '.join(main)}"
+            names, group, where = _main_names(critical), (column, value), "for a group, "
         elif key == "corruption":
             if not corruptions:
                 raise UsageError(f"--require {text!r}: a figure of changed pictures needs --corruptions")
-            names, rows = robustness.figure_names(critical_classes(predictor)), _corruption_rows(text, value)
-            choices = f"for changed pictures, choose from {', '.join(names)}"
+            names, rows = robustness.figure_names(critical), _corruption_rows(text, value)
+            where = "for changed pictures, "
         elif key == "prevalence":
-            names = [f"npv[prevalence={share:g}]" for share in PREVALENCES]
-            wanted, choices = f"{wanted}[{key}={_plain_number(value)}]", f"choose from {', '.join(names)}"
+            wanted, names = _at(wanted, key, value), [_at("npv", key, str(share)) for share in PREVALENCES]
         elif key == "sensitivity":
-            rates, shares = _stored_sensitivities(predictor), [name for name in main if name != "risk_auc"]
-            names = [f"{name}[sensitivity={rate}]" for name in shares for rate in rates]
-            wanted = f"{wanted}[{key}={_plain_number(value)}]"
-            choices = f"choose from {', '.join(shares)}, at a sensitivity that is stored ({', '.join(rates) or 'none'})"
+            rates = _stored_sensitivities(predictor)
+            shares = [name for name in _main_names(critical) if name != "risk_auc"]
+            wanted, names = _at(wanted, key, value), [_at(name, key, rate) for name in shares for rate in rates]
+            choices = f"{', '.join(shares)}, at a sensitivity that is stored ({', '.join(rates) or 'none'})"
         else:
             raise UsageError(f"--require {text!r}: a figure of a group needs --by {condition[2].strip()}")
     elif class_key(wanted).startswith("difference."):
         if against is None:
             raise UsageError(f"--require {text!r}: a difference needs --against BUNDLE")
         names = [f"difference.{name}" for name in _main_names(critical_in_either(predictor, against))]
-        choices = f"choose from {', '.join(names)}"
     else:
-        names = overall
         choices = (
-            f"choose from {', '.join(CLINICAL + OVERALL)}; {', '.join(PER_CLASS)} with .CLASS ({', '.join(classes)}); "
+            f"{', '.join(CLINICAL | OVERALL)}; {', '.join(PER_CLASS)} with .CLASS ({', '.join(classes)}); "
             f"ood.SET, accepted.SET and auroc.SET.SCORE ({', '.join(outside)})"
         )
     if (name := _find(wanted, names)) is None:
-        raise UsageError(f"--require {text!r}: no such figure; {choices}")
+        raise UsageError(f"--require {text!r}: no such figure; {where}choose from {choices or ', '.join(names)}")
     return Requirement(text.strip(), name, (match[2] or "value").lower(), match[3], float(match[4]), group, rows)
 
 
@@ -120,25 +109,21 @@ def outside_figures(name: str) -> list[str]:
     return [f"ood.{name}", f"accepted.{name}", *(f"auroc.{name}.{score}" for score in OOD_SCORES)]
 
 
-def named_groups(requirements: Iterable[Requirement]) -> list[tuple[str, str]]:
-    """Return the column and the group of each requirement on a single group."""
-    return [one.group for one in requirements if one.group and one.group[1] != EVERY_GROUP]
-
-
 def check(requirements: Sequence[Requirement], evaluation: Evaluation) -> list[Outcome]:
     """Return each requirement's outcome. A figure fails if it could not be measured, or is met by doing nothing.
 
     The gate also fails when its figures leave out some of the data, or rest on images that the model has met.
     """
-    figures = evaluation.metrics | {f"npv[prevalence={p}]": npv for p, npv in evaluation.npv_by_prevalence.items()}
-    # The figures of the answers that a figure comes from, where those are not the deployed ones on all images.
-    answers: dict[str, Figures] = {}
-    for rate, own in evaluation.by_sensitivity.items():
-        figures |= {f"{name}[sensitivity={rate}]": estimate for name, estimate in own.items()}
-        answers |= {f"{name}[sensitivity={rate}]": own for name in own}
-    if evaluation.against:
-        figures |= {f"difference.{name}": estimate for name, estimate in evaluation.against.difference.items()}
-        answers |= {f"difference.{name}": evaluation.against.this for name in evaluation.against.difference}
+    if not requirements:
+        return []
+    # Each figure, beside the main figures of the answers that it comes from.
+    main, against = evaluation.metrics, evaluation.against
+    figures = {name: (estimate, main) for name, estimate in main.items()}
+    figures |= {_at("npv", "prevalence", share): (npv, main) for share, npv in evaluation.npv_by_prevalence.items()}
+    for rate, at_rate in evaluation.by_sensitivity.items():
+        figures |= {_at(name, "sensitivity", rate): (estimate, at_rate) for name, estimate in at_rate.items()}
+    if against:
+        figures |= {f"difference.{name}": (change, against.this) for name, change in against.difference.items()}
     outcomes = []
     for one in requirements:
         if one.group:
@@ -146,41 +131,32 @@ def check(requirements: Sequence[Requirement], evaluation: Evaluation) -> list[O
         elif one.corruptions:
             outcomes.append(_judge_corruptions(one, evaluation))
         else:
-            outcomes.append(
-                _judge(one, one.text, figures.get(one.name, UNDEFINED), answers.get(one.name, evaluation.metrics))
-            )
-    if requirements and evaluation.overlap and evaluation.split == UNSEEN:
+            outcomes.append(Outcome(one.text, *_judge(one, *figures.get(one.name, (UNDEFINED, main)))))
+    if evaluation.overlap and evaluation.split == UNSEEN:
         outcomes.append(Outcome("images that the model has not met", False, "none; --split all judges these anyway"))
-    names_unknown = any(one.name in outside_figures(UNKNOWN_CLASSES) for one in requirements)
-    if requirements and evaluation.unknown_classes and not names_unknown:
+    if evaluation.unknown_classes and not any(one.name in outside_figures(UNKNOWN_CLASSES) for one in requirements):
         found = (
             f"{format_names(evaluation.unknown_classes, 20)} left out; rename each to a class of the model's, or if it "
             f"is truly another diagnosis, require a figure of it, such as 'accepted.{UNKNOWN_CLASSES}<=0.1'"
         )
         outcomes.append(Outcome("every class of the data is in the figures", False, found))
-    if requirements and evaluation.unreadable:
+    if evaluation.unreadable:
         found = f"{evaluation.unreadable} cannot be read and are left out; mend or remove them"
         outcomes.append(Outcome("every image is in the figures", False, found))
     return outcomes
 
 
-def _judge(requirement: Requirement, text: str, estimate: Estimate, beside: Figures) -> Outcome:
-    """`beside` are the main figures of the same answers."""
-    value = getattr(estimate, requirement.side)
-    passed = value is not None and _COMPARISONS[requirement.comparison](value, requirement.limit)
-    if passed and (cause := _idleness(requirement.name, beside)):
-        return Outcome(text, False, f"{estimate}, but only because {cause}")
-    return Outcome(text, passed, str(estimate))
-
-
-def _idleness(name: str, figures: Figures) -> str | None:
-    """Return what the bundle never does, if that alone makes the figure of this name perfect."""
+def _judge(requirement: Requirement, estimate: Estimate, beside: Figures) -> tuple[bool, str]:
+    """Return whether the figure passes, and what was found. `beside` are the main figures of the same answers."""
+    name, value = requirement.name, getattr(estimate, requirement.side)
+    if value is None or not _COMPARISONS[requirement.comparison](value, requirement.limit):
+        return False, str(estimate)
     kind = re.split(r"[.\[]", name.removeprefix("difference."))[0]
-    if name != "accepted" and kind in _BEST_IF_NONE_CLEARED + _BEST_IF_NONE_ACCEPTED and figures["accepted"].value == 0:
-        return "no image is accepted"
-    if kind in _BEST_IF_NONE_CLEARED and figures["specificity"].value == 0:
-        return "no harmless lesion is cleared"
-    return None
+    if name != "accepted" and kind in _BEST_IF_NONE_CLEARED + _BEST_IF_NONE_ACCEPTED and beside["accepted"].value == 0:
+        return False, f"{estimate}, but only because no image is accepted"
+    if kind in _BEST_IF_NONE_CLEARED and beside["specificity"].value == 0:
+        return False, f"{estimate}, but only because no harmless lesion is cleared"
+    return True, str(estimate)
 
 
 def _judge_groups(requirement: Requirement, column: str, wanted: str, evaluation: Evaluation) -> list[Outcome]:
@@ -190,11 +166,10 @@ def _judge_groups(requirement: Requirement, column: str, wanted: str, evaluation
         if wanted == EVERY_GROUP or column_key(wanted) == column_key(name):
             text = requirement.rule(f"{requirement.name}[{column}={name}]")
             estimate = group.metrics[requirement.name]
-            outcome = _judge(requirement, text if wanted == EVERY_GROUP else requirement.text, estimate, group.metrics)
-            if outcome.passed and requirement.name in group.too_small and requirement.side != safe_side:
-                found = f"{estimate}, but on only {estimate.lesions} lesions; it takes {MIN_LESIONS}"
-                outcome = Outcome(outcome.requirement, False, found)
-            outcomes.append(outcome)
+            passed, found = _judge(requirement, estimate, group.metrics)
+            if passed and requirement.name in group.too_small and requirement.side != safe_side:
+                passed, found = False, f"{found}, but on only {estimate.lesions} lesions; it takes {MIN_LESIONS}"
+            outcomes.append(Outcome(text if wanted == EVERY_GROUP else requirement.text, passed, found))
     return outcomes or [Outcome(requirement.text, False, "none of the scored images is in this group")]
 
 
@@ -209,8 +184,8 @@ def _judge_corruptions(requirement: Requirement, evaluation: Evaluation) -> Outc
         return float(value if requirement.comparison.startswith(">") else -value)
 
     worst = min(rows, key=margin)
-    outcome = _judge(requirement, requirement.text, rows[worst], evaluation.metrics)
-    return replace(outcome, found=f"{worst}: {outcome.found}")
+    passed, found = _judge(requirement, rows[worst], evaluation.metrics)
+    return Outcome(requirement.text, passed, f"{worst}: {found}")
 
 
 def _corruption_rows(text: str, wanted: str) -> tuple[str, ...]:
@@ -228,7 +203,7 @@ def _corruption_rows(text: str, wanted: str) -> tuple[str, ...]:
     return tuple(rows)
 
 
-def _main_names(critical: Collection[str]) -> list[str]:
+def _main_names(critical: Sequence[str]) -> list[str]:
     return [*MAIN_FIGURES, *(f"cleared.{name}" for name in critical)]
 
 
@@ -236,14 +211,15 @@ def _find(wanted: str, names: Iterable[str]) -> str | None:
     return {class_key(name): name for name in names}.get(class_key(wanted))
 
 
-def _plain_number(text: str) -> str:
-    """Return a number as the figures' names spell it, so that 0.90 is 0.9. Other text is kept."""
-    return f"{float(text):g}" if re.fullmatch(r"\d*\.?\d+", text) else text
+def _at(name: str, key: str, number: str) -> str:
+    """Return the name of a figure at a prevalence or a sensitivity, in which 0.90 is 0.9."""
+    plain = f"{float(number):g}" if re.fullmatch(r"\d*\.?\d+", number) else number
+    return f"{name}[{key}={plain}]"
 
 
 def _stored_sensitivities(predictor: Predictor) -> list[str]:
     calibration = predictor.decision_rule.calibration
     if calibration is None or calibration.policy.sensitivity is None:
         return []
-    others = {point.sensitivity for own in calibration.by_method.values() for point in own[0].alternatives}
+    others = {point.sensitivity for fits in calibration.by_method.values() for point in fits[0].alternatives}
     return [f"{rate:g}" for rate in sorted({calibration.policy.sensitivity, *others})]

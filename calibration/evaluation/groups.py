@@ -26,7 +26,9 @@ def column_key(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", class_key(name))
 
 
-def read_groups(examples: Sequence[Example], columns: Sequence[str]) -> dict[str, Grouping]:
+def read_groups(
+    examples: Sequence[Example], columns: Sequence[str], needed: Sequence[tuple[str, str]] = ()
+) -> dict[str, Grouping]:
     """Return each column's grouping. The examples' `attributes` hold the cells of these columns, in this order."""
     groupings = {}
     for place, column in enumerate(columns):
@@ -47,14 +49,12 @@ def read_groups(examples: Sequence[Example], columns: Sequence[str]) -> dict[str
                 "add a column that holds bands of them"
             )
         groupings[column] = {example: names[cell] for example, cell in zip(examples, cells, strict=True)}
+    for column, group in needed:
+        present = in_order(groupings[column].values())
+        if column_key(group) not in map(column_key, present):
+            choices = format_names(present, MAX_GROUPS)
+            raise UsageError(f"--require: {column} has no group {group!r}; choose from {choices}")
     return groupings
-
-
-def check_group(grouping: Grouping, column: str, group: str) -> None:
-    """Refuse the name of a group that no image belongs to."""
-    names = in_order(grouping.values())
-    if column_key(group) not in map(column_key, names):
-        raise UsageError(f"--require: {column} has no group {group!r}; choose from {format_names(names, MAX_GROUPS)}")
 
 
 def in_order(names: Iterable[str]) -> list[str]:

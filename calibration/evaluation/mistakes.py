@@ -1,6 +1,5 @@
 """The wrongly accepted images, for `--errors` and the report's thumbnails."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 from edge_uq.calibration.evaluation.clinical import Answers
@@ -26,31 +25,22 @@ class Kind(StrEnum):
     OTHER = "other-misnamed"
 
 
-@dataclass(frozen=True)
-class Mistake:
-    image: GroupedImage
-    result: Result
-    kind: Kind
-
-
-def find_mistakes(scored: ScoredSets) -> list[Mistake]:
+def find_mistakes(scored: ScoredSets) -> list[tuple[Kind, GroupedImage, Result]]:
     """Return the images that were accepted under a wrong label: the gravest kind first, and within it the surest."""
-    labelled, known = scored.labelled(), set(scored.known.images)
-    answers = Answers.of(scored.predictor, list(labelled), list(labelled.values()))
-    found = []
-    for (image, result), wrong, critical, cleared in zip(
-        labelled.items(), answers.accepted & ~answers.right, answers.critical, answers.cleared, strict=True
-    ):
-        if not wrong:
+    labelled, known, found = scored.labelled(), set(scored.known.images), []
+    answers = Answers.of(scored.predictor, list(labelled), labelled.values())
+    wrong, critical, cleared = answers.accepted & ~answers.right, answers.critical, answers.cleared
+    for row, (image, result) in enumerate(labelled.items()):
+        if not wrong[row]:
             continue
-        if critical:
-            kind = Kind.CRITICAL_CLEARED if cleared else Kind.CRITICAL_MISNAMED
+        if critical[row]:
+            kind = Kind.CRITICAL_CLEARED if cleared[row] else Kind.CRITICAL_MISNAMED
         elif image not in known:
             kind = Kind.UNKNOWN_CLASS
         else:
-            kind = Kind.OTHER if cleared else Kind.FALSE_ALARM
-        found.append(Mistake(image, result, kind))
-    return sorted(found, key=lambda mistake: (list(Kind).index(mistake.kind), -mistake.result.confidence))
+            kind = Kind.OTHER if cleared[row] else Kind.FALSE_ALARM
+        found.append((kind, image, result))
+    return sorted(found, key=lambda mistake: (list(Kind).index(mistake[0]), -mistake[2].confidence))
 
 
 def check_replaceable(path: Path) -> None:
@@ -61,13 +51,10 @@ def check_replaceable(path: Path) -> None:
                 raise UsageError(f"{path}: exists and is not a list of errors; choose another name")
 
 
-def write_mistakes(path: Path, mistakes: list[Mistake]) -> None:
+def write_mistakes(path: Path, scored: ScoredSets) -> None:
     lines = [_HEADER]
-    for mistake in mistakes:
-        example, result = mistake.image.example, mistake.result
-        numbers = (result.confidence, result.risk)
-        lines.append(
-            csv_line([str(example.path), mistake.kind, example.label, result.label, *numbers, mistake.image.group])
-        )
+    for kind, image, result in find_mistakes(scored):
+        names = [str(image.example.path), kind, image.example.label, result.label]
+        lines.append(csv_line([*names, result.confidence, result.risk, image.group]))
     # A file name need not be valid Unicode.
     write_text(path, "".join(lines).encode(errors="backslashreplace").decode())

@@ -13,11 +13,10 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from edge_uq.calibration.evaluation import charts, gate, summary, text
-from edge_uq.calibration.evaluation.clinical import Answers
 from edge_uq.calibration.evaluation.figures import Evaluation
 from edge_uq.calibration.evaluation.mistakes import Kind, find_mistakes
 from edge_uq.calibration.evaluation.scoring import UNKNOWN_CLASSES, ScoredSets
-from edge_uq.data.datasets import Example
+from edge_uq.data.grouping import GroupedImage
 from edge_uq.explanation.advice import faults_of_the_picture
 from edge_uq.explanation.reasons import PLAIN_WORDS
 from edge_uq.imaging.input_spec import Fit, InputSpec
@@ -37,24 +36,20 @@ def render_report(
     if not thumbnails:
         titles |= {name: f"set-{n}" for n, name in enumerate(scored.outside, 1) if name != UNKNOWN_CLASSES}
         evaluation, requirements = _without_names(evaluation, requirements, titles)
-    answers = Answers.of(scored.predictor, scored.known.images, scored.known.results)
     with matplotlib.rc_context(charts.STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figures = {
-            "roc": charts.roc(evaluation, answers),
+            "roc": charts.roc(evaluation, scored.known.answers),
             "risk": charts.risk_reliability(evaluation),
             "npv": charts.npv(evaluation),
             "reliability": charts.reliability(evaluation),
             "referral": charts.referral(evaluation),
-            "right_and_wrong": charts.right_and_wrong(scored, answers),
+            "right_and_wrong": charts.right_and_wrong(scored.known),
             "unfamiliarity": charts.unfamiliarity(scored, {titles[n]: one for n, one in scored.outside.items()}),
             "confusion": charts.confusion(evaluation),
             "against_samples": charts.against_samples(evaluation),
         }
-        drawn = {name: [_embedded(figure) for figure in own] for name, own in figures.items()}
-    tables = text.tables(evaluation)
-    if thumbnails and evaluation.against:
-        tables["named misses"] = text.misses_by_name(evaluation.against)
+        drawn = {name: list(map(_embedded, section)) for name, section in figures.items()}
     source = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
     template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(source)
     page = template.render(
@@ -62,7 +57,7 @@ def render_report(
         headline=summary.headline(evaluation),
         alert=summary.alert(evaluation),
         summary=summary.paragraphs(evaluation),
-        tables=tables,
+        tables=text.tables(evaluation, name_files=thumbnails),
         percent=summary.percent,
         gate=gate.check(requirements, evaluation),
         charts=drawn,
@@ -98,36 +93,34 @@ def _without_names(
 
 def _galleries(evaluation: Evaluation, scored: ScoredSets) -> dict[str, list[tuple[str, list[str], str]]]:
     """Return, by each gallery's title, its images' names, the lines of their captions and their thumbnails."""
-    misses = {
-        "Critical images that were cleared": [m.image for m in find_mistakes(scored) if m.kind is Kind.CRITICAL_CLEARED]
-    }
     results = scored.labelled()
+    cleared = [image for kind, image, _ in find_mistakes(scored) if kind is Kind.CRITICAL_CLEARED]
+    misses = {"Critical images that were cleared": cleared}
     if evaluation.against:
         names = {miss.name for miss in evaluation.against.only_other_clears}
-        misses["What this bundle says of critical images that only the other clears"] = [
-            i for i in results if i.example.name in names
-        ]
+        by_other = [image for image in results if image.example.name in names]
+        misses["What this bundle says of critical images that only the other clears"] = by_other
     shown = {
-        title + f" ({_SHOWN_MISSES} of {len(images)})" * (len(images) > _SHOWN_MISSES): images[:_SHOWN_MISSES]
+        f"{title} ({_SHOWN_MISSES} of {len(images)})" if len(images) > _SHOWN_MISSES else title: images[:_SHOWN_MISSES]
         for title, images in misses.items()
         if images
     }
     ranked = sorted(scored.known.images, key=lambda image: results[image].entropy)
     shown["Most uncertain images"] = ranked[::-1][:_SHOWN_EXTREMES]
     shown["Least uncertain images"] = ranked[:_SHOWN_EXTREMES]
-    return {
-        title: [
-            (one.example.name, _caption(evaluation, one.example, results[one]), _thumbnail(one.example))
-            for one in images
-        ]
-        for title, images in shown.items()
-    }
+    return {title: [_exhibit(evaluation, one, results[one]) for one in images] for title, images in shown.items()}
 
 
-def _caption(evaluation: Evaluation, example: Example, result: Result) -> list[str]:
+def _exhibit(evaluation: Evaluation, image: GroupedImage, result: Result) -> tuple[str, list[str], str]:
+    file = io.BytesIO()
+    Image.fromarray(load_input_image(image.example.path, _THUMBNAIL).pixels).save(file, "JPEG", quality=85)
+    return image.example.name, _caption(evaluation, image.example.label, result), _data_url("jpeg", file)
+
+
+def _caption(evaluation: Evaluation, label: str, result: Result) -> list[str]:
     """Return what the data and the model say. Of an unfit or unfamiliar picture, the model says only why."""
     titles = {class_key(name): title for name, title in evaluation.titles.items()}
-    lines = [f"Recorded as: {titles.get(class_key(example.label), example.label)}"]
+    lines = [f"Recorded as: {titles.get(class_key(label), label)}"]
     if faults := faults_of_the_picture(result):
         return [*lines, f"Verdict: {result.verdict}", *(PLAIN_WORDS[reason] for reason in faults)]
     verdict, figures = str(result.verdict), f"Entropy {result.entropy:.2f}"
@@ -142,12 +135,6 @@ def _embedded(figure: Figure) -> dict[str, object]:
     file = io.BytesIO()
     figure.savefig(file, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     return {"source": _data_url("svg+xml", file), "width": round(figure.get_figwidth() * 96)}
-
-
-def _thumbnail(example: Example) -> str:
-    file = io.BytesIO()
-    Image.fromarray(load_input_image(example.path, _THUMBNAIL).pixels).save(file, "JPEG", quality=85)
-    return _data_url("jpeg", file)
 
 
 def _data_url(kind: str, file: io.BytesIO) -> str:

@@ -4,13 +4,11 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from itertools import islice
 
 import numpy as np
 from PIL import Image
 
-from edge_uq.arrays import Flags
-from edge_uq.calibration.evaluation.bootstrap import RESAMPLES, Bootstrap, Figures
+from edge_uq.calibration.evaluation.bootstrap import Bootstrap, Figures
 from edge_uq.calibration.evaluation.clinical import Answers, critical_classes
 from edge_uq.calibration.evaluation.corruptions import CORRUPTIONS, shrunk
 from edge_uq.data.grouping import GroupedImage
@@ -19,7 +17,6 @@ from edge_uq.imaging.loading import load_picture
 from edge_uq.names import class_key
 from edge_uq.predictor import Predictor
 from edge_uq.progress import ProgressCallback, format_names, silent
-from edge_uq.result import Verdict
 from edge_uq.sampling.methods import Method
 from edge_uq.schema import FrozenModel
 
@@ -66,8 +63,6 @@ def measure(
     T: int | None = None,
     method: Method | None = None,
     seed: int = 0,
-    max_harmless: int = MAX_HARMLESS,
-    resamples: int = RESAMPLES,
     track: ProgressCallback = silent,
 ) -> tuple[CorruptionFigures, ...]:
     """Return the figures of the unchanged pictures, and of each of `changes` at each strength.
@@ -76,31 +71,31 @@ def measure(
     changes are asked for.
     """
     rows, critical = steps(changes), critical_classes(predictor)
-    images, spec = _chosen(images, critical, max_harmless, seed), predictor.bundle.manifest.input
+    images, spec = _chosen(images, critical, seed), predictor.bundle.manifest.input
 
     def pictures() -> Iterator[Image.Image]:
-        for image in images:
+        for image in track(images, "Scoring changed pictures"):
             frame = shrunk(load_picture(image.example.path), _TIMES_THE_INPUT * max(spec.height, spec.width))
             yield from predictor.sampler.pool.share(partial(_changed, frame, image.example.name, seed), rows)
 
-    # Only the answers are kept: the results of thousands of images in every row would fill a device's memory.
-    by_image, flagged = [], []
     with closing(predictor.predict_many(pictures(), T, method, seed)) as results:
-        for image in track(images, "Scoring changed pictures"):
-            own = list(islice(results, len(rows)))
-            by_image.append(Answers.of(predictor, [image] * len(rows), own))
-            flagged.append([result.ood or result.verdict is Verdict.RETAKE for result in own])
-    boot, flags = Bootstrap([image.group for image in images], resamples), np.array(flagged)
-    return tuple(
-        CorruptionFigures(change=change, strength=strength, metrics=_figures(_row(by_image, row), flags[:, row], boot))
-        for row, (change, strength) in enumerate(rows)
-    )
+        answers = Answers.of(predictor, [image for image in images for _ in rows], results)
+    boot, found = Bootstrap([image.group for image in images]), []
+    for place, (change, strength) in enumerate(rows):
+        row = answers.among(slice(place, None, len(rows)))
+        shares = row.shares() | {
+            "critical_cleared": (row.cleared, row.critical),
+            "flagged": (row.flagged, np.ones_like(row.flagged)),
+        }
+        figures = {name: boot.share(*shares[name]) for name in figure_names(critical)}
+        found.append(CorruptionFigures(change=change, strength=strength, metrics=figures))
+    return tuple(found)
 
 
-def _chosen(images: Sequence[GroupedImage], critical: Sequence[str], harmless: int, seed: int) -> list[GroupedImage]:
+def _chosen(images: Sequence[GroupedImage], critical: Sequence[str], seed: int) -> list[GroupedImage]:
     keys = {class_key(name) for name in critical}
     others = [place for place, image in enumerate(images) if class_key(image.example.label) not in keys]
-    left_out = set(np.random.default_rng(seed).permutation(others)[harmless:].tolist())
+    left_out = set(np.random.default_rng(seed).permutation(others)[MAX_HARMLESS:].tolist())
     return [image for place, image in enumerate(images) if place not in left_out]
 
 
@@ -111,18 +106,3 @@ def _changed(frame: Image.Image, image_name: str, seed: int, step: tuple[str, in
     rng = np.random.default_rng([seed, zlib.crc32(f"{change}/{image_name}".encode(errors="replace"))])
     # A copy, because saving an image sets attributes on it, and other threads draw on this frame too.
     return CORRUPTIONS[change].draw(frame.copy(), CORRUPTIONS[change].strengths[strength - 1], rng)
-
-
-def _row(by_image: Sequence[Answers], row: int) -> Answers:
-    """Return every image's answer in one row, from each image's answers in every row."""
-    names = [name for name in vars(by_image[0]) if name != "critical_classes"]
-    arrays = {name: np.array([getattr(one, name)[row] for one in by_image]) for name in names}
-    return Answers(by_image[0].critical_classes, **arrays)
-
-
-def _figures(answers: Answers, flagged: Flags, boot: Bootstrap) -> Figures:
-    shares = answers.shares() | {
-        "critical_cleared": (answers.cleared, answers.critical),
-        "flagged": (flagged, np.ones(len(flagged), bool)),
-    }
-    return {name: boot.share(*shares[name]) for name in figure_names(answers.critical_classes)}

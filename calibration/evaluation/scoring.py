@@ -1,17 +1,19 @@
 """Running a model over the images that it is evaluated on."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from edge_uq.arrays import Floats, Integers
-from edge_uq.calibration.evaluation.groups import Grouping, check_group, read_groups
-from edge_uq.calibration.evaluation.selection import SPLITS, UNSEEN, History, choose, choose_for_both
+from edge_uq.calibration.evaluation.clinical import Answers
+from edge_uq.calibration.evaluation.groups import Grouping, read_groups
+from edge_uq.calibration.evaluation.selection import SPLITS, UNSEEN, History, Scope, choose, choose_for_both
 from edge_uq.calibration.metrics import nearest_similarity
 from edge_uq.calibration.outputs import DatasetOutputs, run_dataset
 from edge_uq.calibration.samples import Samples, Summary, summarise
@@ -35,33 +37,45 @@ UNKNOWN_CLASSES = "unknown"
 
 
 @dataclass(frozen=True)
+class Options:
+    """What `edge-uq evaluate` was asked to score."""
+
+    T: int | None = None
+    method: Method | None = None
+    seed: int = 0
+    split: Sequence[str] = (UNSEEN,)
+    ood: Sequence[Path] = ()
+    by: Sequence[str] = ()
+    needed_groups: Sequence[tuple[str, str]] = ()
+    """Each is a column of `by` and a group's name. That they exist is checked before any image is read."""
+    against: Predictor | None = None
+    keep_samples: bool = False
+    """`T` and `training_data` keep every method's samples too. Otherwise images are sampled just as `infer` does."""
+    training_data: Path | None = None
+    columns: Columns = USUAL_COLUMNS
+
+
+@dataclass(frozen=True)
 class SetResults:
+    predictor: Predictor
     images: list[GroupedImage]
     results: list[Result]
     outputs: DatasetOutputs | None = None
     """Where the samples were kept. They are then the most that the stopping rule would take, for every image."""
+
+    @cached_property
+    def answers(self) -> Answers:
+        return Answers.of(self.predictor, self.images, self.results)
 
     @property
     def samples(self) -> dict[Method, Samples]:
         """For each method whose samples were kept, (N, T, classes)."""
         return self.outputs.samples if self.outputs else {}
 
-    def scores(self, names: Sequence[str]) -> dict[str, Floats]:
+    def scores(self, names: Iterable[str]) -> dict[str, Floats]:
         """Return each of these OOD scores that the results have, as (N,)."""
         present = [name for name in names if all(name in result.ood_scores for result in self.results)]
         return {name: np.array([result.ood_scores[name] for result in self.results]) for name in present}
-
-    def distances(self) -> dict[str, Floats]:
-        """Return each distance as (N,); none for a bundle without calibration."""
-        return self.scores(list(DISTANCES))
-
-
-@dataclass(frozen=True)
-class Rival:
-    """Another bundle's answers, on the images that it is compared on."""
-
-    predictor: Predictor
-    answers: SetResults
 
 
 @dataclass(frozen=True)
@@ -70,29 +84,18 @@ class ScoredSets:
 
     predictor: Predictor
     settings: Settings
-    data: str
-    split: str
+    scope: Scope
     known: SetResults
     labels: Integers
     outside: dict[str, SetResults]
     similarity: Floats | None
-    overlap: dict[Split, int]
-    """How many of the scored images the model met, by split."""
-    unknown_classes: list[str]
-    """The data's classes that the model lacks. Their images are in no figure of `known`."""
-    unreadable: int
-    notes: list[str]
-    """They name no file or folder, since the report shows them."""
     groupings: dict[str, Grouping]
-    rival: Rival | None
-
-    @property
-    def method(self) -> Method:
-        return self.settings.method
+    rival: SetResults | None
+    """Another bundle's, on the images that it is compared on."""
 
     def labelled(self) -> dict[GroupedImage, Result]:
         """Return the result of every labelled image that was scored, whether the model has its class or not."""
-        sets = [self.known, *(answers for name, answers in self.outside.items() if name == UNKNOWN_CLASSES)]
+        sets = filter(None, (self.known, self.outside.get(UNKNOWN_CLASSES)))
         return {image: result for one in sets for image, result in zip(one.images, one.results, strict=True)}
 
     def fitted(self) -> MethodCalibration | None:
@@ -100,144 +103,108 @@ class ScoredSets:
         calibration, first = self.predictor.decision_rule.calibration, self.known.results[0]
         if calibration is None or first.calibration is CalibrationStatus.NONE:
             return None
-        return method_calibration(calibration, self.method, None if self.settings.rule else first.samples)[0]
+        return method_calibration(calibration, self.settings.method, None if self.settings.rule else first.samples)[0]
 
-    def summary(self, answers: SetResults, method: Method) -> Summary:
+    def summary(self, scored: SetResults, method: Method) -> Summary:
         """Return the mean probabilities and uncertainty measures of the chosen method, or of one that was kept."""
-        if method is self.method:
-            mean = np.array([list(result.raw_probabilities.values()) for result in answers.results])
-            return Summary(mean, answers.scores(list(MEASURES)))
-        return summarise(answers.samples[method], self.settings.rule if method.varies_views else None)
+        if method is self.settings.method:
+            mean = np.array([list(result.raw_probabilities.values()) for result in scored.results])
+            return Summary(mean, scored.scores(MEASURES))
+        return summarise(scored.samples[method], self.settings.rule if method.varies_views else None)
 
     def write_samples(self, path: Path) -> None:
         """Write an .npz of `classes`, `labels`, and the names, samples and scores of `known` and each `outside/SET`."""
         arrays: dict[str, Any] = {"classes": self.predictor.classes, "labels": self.labels}
-        for prefix, answers in ({"known": self.known} | {f"outside/{n}": a for n, a in self.outside.items()}).items():
-            arrays[f"{prefix}/names"] = [image.example.name for image in answers.images]
-            arrays[f"{prefix}/groups"] = [image.group for image in answers.images]
-            arrays |= {f"{prefix}/{method}": samples[:] for method, samples in answers.samples.items()}
-            arrays |= {f"{prefix}/{name}": scores for name, scores in answers.distances().items()}
+        sets = {"known": self.known} | {f"outside/{name}": scored for name, scored in self.outside.items()}
+        for prefix, scored in sets.items():
+            arrays[f"{prefix}/names"] = [image.example.name for image in scored.images]
+            arrays[f"{prefix}/groups"] = scored.answers.lesion
+            arrays |= {f"{prefix}/{method}": samples[:] for method, samples in scored.samples.items()}
+            arrays |= {f"{prefix}/{name}": scores for name, scores in scored.scores(DISTANCES).items()}
         with atomic_file(path) as draft, draft.open("wb") as file:
             np.savez(file, **arrays)
 
 
-def score(
-    predictor: Predictor,
-    data: Path,
-    *,
-    T: int | None = None,
-    method: Method | None = None,
-    seed: int = 0,
-    split: Sequence[str] = (UNSEEN,),
-    ood: Sequence[Path] = (),
-    by: Sequence[str] = (),
-    needed_groups: Sequence[tuple[str, str]] = (),
-    against: Predictor | None = None,
-    keep_samples: bool = False,
-    training_data: Path | None = None,
-    with_similarity: bool = True,
-    columns: Columns = USUAL_COLUMNS,
-    track: ProgressCallback = silent,
-) -> ScoredSets:
+def score(predictor: Predictor, data: Path, options: Options, track: ProgressCallback = silent) -> ScoredSets:
     """Return the model's results on the chosen splits of `data`. Classes that it lacks form the set `unknown`.
 
-    By default the images are sampled just as `infer` samples them. With `T`, `keep_samples` or `training_data`, the
-    samples of every method are kept, and the similarity to the training images is measured if they are at hand.
-    Each of the `needed_groups`, a column of `by` and a group's name, must exist; that is checked first.
+    Where the samples are kept, the similarity to the training images is measured too, if those are at hand.
     """
-    settings, pool = predictor.settings(T, method, seed), predictor.sampler.pool
-    keep_samples = keep_samples or T is not None or training_data is not None
+    settings, pool = predictor.settings(options.T, options.method, options.seed), predictor.sampler.pool
+    split, against, training_data = options.split, options.against, options.training_data
     if against:
         try:
-            against.settings(T, method, seed)
+            against.settings(options.T, options.method, options.seed)
         except UsageError as error:
             raise UsageError(f"--against {against.bundle.folder}: {error}") from error
     if unknown := sorted(set(split) - set(SPLITS)):
         raise UsageError(f"--split {format_names(unknown)}: choose from {', '.join(SPLITS)}")
-    examples = read_labelled(data, columns.model_copy(update={"attributes": tuple(by)}))
-    groupings = read_groups(examples, by)
-    for column, group in needed_groups:
-        check_group(groupings[column], column, group)
-    folders = {name: read_unlabelled(folder) for name, folder in outside_names(ood).items()}
-    elsewhere = training_data and read_unlabelled(training_data.parent if training_data.is_file() else training_data)
+    examples = read_labelled(data, options.columns.model_copy(update={"attributes": tuple(options.by)}))
+    groupings = read_groups(examples, options.by, options.needed_groups)
+    folders = {name: read_unlabelled(folder) for name, folder in outside_names(options.ood).items()}
+    elsewhere = []
+    if training_data:
+        elsewhere = read_unlabelled(training_data.parent if training_data.is_file() else training_data)
 
     images = group_images(examples, track, pool)
-    history, unreadable = History.of(predictor.bundle, images), len(examples) - len(images)
+    history, unreadable = History(predictor.bundle, images), len(examples) - len(images)
     unknown_images = [image for image in images if not history.has_class[image]]
-    unknown_classes = sorted({image.example.label for image in unknown_images})
-    unknown_names = format_names(unknown_classes)
+    unknown_classes = tuple(sorted({image.example.label for image in unknown_images}))
+    lacked = format_names(unknown_classes)
     if len(unknown_images) == len(images):
-        raise DataError(
-            f"{data}: its classes ({unknown_names}) are not the model's ({format_names(predictor.classes, 20)})"
-        )
-    notes = [f"{unreadable} images cannot be read, and are left out."] * bool(unreadable)
-    if not (known := choose(history, split, notes)):
+        raise DataError(f"{data}: its classes ({lacked}) are not the model's ({format_names(predictor.classes, 20)})")
+    notes = [f"{unreadable} images cannot be read, and are left out."] if unreadable else []
+    if not (chosen := choose(history, split, notes)):
         raise DataError(f"{data}: no image is in the model's {format_names(split)} split")
-    compared = choose_for_both(history, History.of(against.bundle, images), known, split, notes) if against else []
+    compared = choose_for_both(history, History(against.bundle, images), chosen, split, notes) if against else []
     outside = {name: group_images(listed, track, pool) for name, listed in folders.items()}
     for note in notes:
         log.warning("%s", note)
     if unknown_images:
         outside[UNKNOWN_CLASSES] = unknown_images
-        log.warning(
-            "%d images of classes that the model lacks (%s) count as unfamiliar.", len(unknown_images), unknown_names
-        )
+        log.warning("%d images of classes that the model lacks (%s) count as unfamiliar.", len(unknown_images), lacked)
 
-    def answer(listed: list[GroupedImage], description: str) -> SetResults:
-        if keep_samples:
-            return _sample_fully(predictor, listed, settings, track, description)
-        return _predict(predictor, listed, T, method, seed, track, description)
-
-    answers, similarity = answer(known, "Scoring"), None
-    if answers.outputs and with_similarity:
-        source = History.of(predictor.bundle, group_images(elsewhere, track, pool)) if elsewhere else history
+    run = _sample_fully if options.keep_samples or options.T is not None or training_data else _predict
+    known, similarity = run(predictor, chosen, options, track, "Scoring"), None
+    if known.outputs:
+        source = History(predictor.bundle, group_images(elsewhere, track, pool)) if elsewhere else history
         training = [image.example for image, part in source.splits.items() if part is Split.TRAIN]
         if len(training) >= 0.9 * len(history.seen.get(Split.TRAIN, ())) > 0:
             features = run_dataset(predictor.sampler, training, [], 1, track, "Reading training features").features
-            similarity = nearest_similarity(answers.outputs.features, features)
+            similarity = nearest_similarity(known.outputs.features, features)
         elif training_data:
             notes.append(f"--training-data holds only {len(training)} of the training images; no similarity is given.")
-    return ScoredSets(
-        predictor=predictor,
-        settings=settings,
+    scope = Scope(
         data=data.resolve().name,
         split="+".join(split),
-        known=answers,
-        labels=class_numbers([image.example for image in known], predictor.classes),
-        outside={name: answer(listed, f"Scoring {name}") for name, listed in outside.items()},
-        similarity=similarity,
-        overlap=history.overlap(known),
+        overlap=history.overlap(chosen),
         unknown_classes=unknown_classes,
         unreadable=unreadable,
-        notes=notes,
-        groupings=groupings,
-        rival=Rival(against, _predict(against, compared, T, method, seed, track, "Comparing")) if against else None,
+        notes=tuple(notes),
     )
+    labels = class_numbers([image.example for image in chosen], predictor.classes)
+    unfamiliar = {name: run(predictor, listed, options, track, f"Scoring {name}") for name, listed in outside.items()}
+    rival = _predict(against, compared, options, track, "Comparing") if against else None
+    return ScoredSets(predictor, settings, scope, known, labels, unfamiliar, similarity, groupings, rival)
 
 
 def _predict(
-    predictor: Predictor,
-    images: list[GroupedImage],
-    T: int | None,
-    method: Method | None,
-    seed: int,
-    track: ProgressCallback,
-    description: str,
+    predictor: Predictor, images: list[GroupedImage], options: Options, track: ProgressCallback, description: str
 ) -> SetResults:
-    with closing(predictor.predict_many([image.example.path for image in images], T, method, seed)) as results:
-        return SetResults(images, [result for _, result in zip(track(images, description), results, strict=True)])
+    paths = [image.example.path for image in images]
+    with closing(predictor.predict_many(paths, options.T, options.method, options.seed)) as results:
+        return SetResults(predictor, images, [one for _, one in zip(track(paths, description), results, strict=True)])
 
 
 def _sample_fully(
-    predictor: Predictor, images: list[GroupedImage], settings: Settings, track: ProgressCallback, description: str
+    predictor: Predictor, images: list[GroupedImage], options: Options, track: ProgressCallback, description: str
 ) -> SetResults:
-    # The other methods that this one contains need no further backbone passes.
+    settings = predictor.settings(options.T, options.method, options.seed)
     chosen, examples = settings.method, [image.example for image in images]
+    # The other methods that this one contains need no further backbone passes.
     methods = [chosen, *(other for other in chosen.contains if other is not chosen.calibration_key)]
-    outputs = run_dataset(
-        predictor.sampler, examples, methods, settings.samples, track, description, seed=settings.seed
-    )
-    return SetResults(images, outputs.results(predictor.decision_rule, chosen, settings.rule), outputs)
+    outputs = run_dataset(predictor.sampler, examples, methods, settings.samples, track, description, seed=options.seed)
+    return SetResults(predictor, images, outputs.results(predictor.decision_rule, chosen, settings.rule), outputs)
 
 
 def outside_names(folders: Sequence[Path]) -> dict[str, Path]:

@@ -2,34 +2,42 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
 
 from edge_uq.bundle.store import Bundle
-from edge_uq.data.datasets import class_numbers
 from edge_uq.data.grouping import GroupedImage
 from edge_uq.data.splits import known_splits, select
 from edge_uq.errors import DataError
-from edge_uq.names import Split, SplitFingerprints
+from edge_uq.names import Split, class_key
+from edge_uq.schema import FrozenModel
 
 UNSEEN, ALL = "unseen", "all"
 SPLITS = (UNSEEN, ALL, *Split)
 _SHAPING = (Split.TRAIN, Split.STOPPING, Split.CALIBRATION)
 
 
-@dataclass(frozen=True)
+class Scope(FrozenModel):
+    """Which images the figures are of, and which they leave out."""
+
+    data: str
+    split: str
+    overlap: dict[Split, int]
+    """How many of the scored images the model has met, by split."""
+    unknown_classes: tuple[str, ...]
+    """The data's classes that the model lacks."""
+    unreadable: int
+    notes: tuple[str, ...]
+    """They name no file or folder, since the report shows them."""
+
+
 class History:
     """What one bundle knows of a set's images."""
 
-    seen: SplitFingerprints
-    splits: dict[GroupedImage, Split | None]
-    """For every image of the set: the split in which the bundle met its lesion."""
-    has_class: dict[GroupedImage, bool]
-
-    @classmethod
-    def of(cls, bundle: Bundle, images: Sequence[GroupedImage]) -> "History":
-        seen, numbers = bundle.seen(), class_numbers([image.example for image in images], bundle.manifest.classes)
-        splits = dict(zip(images, known_splits(images, seen), strict=True))
-        return cls(seen, splits, {image: bool(number >= 0) for image, number in zip(images, numbers, strict=True)})
+    def __init__(self, bundle: Bundle, images: Sequence[GroupedImage]) -> None:
+        self.seen = bundle.seen()
+        self.splits = dict(zip(images, known_splits(images, self.seen), strict=True))
+        """For every image of the set: the split in which the bundle met its lesion."""
+        classes = set(map(class_key, bundle.manifest.classes))
+        self.has_class = {image: class_key(image.example.label) in classes for image in images}
 
     def has_met(self, image: GroupedImage) -> bool:
         """Return whether the image's lesion trained, stopped or calibrated the bundle."""

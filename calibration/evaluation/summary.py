@@ -16,11 +16,10 @@ def percent(share: float) -> str:
 
 
 def headline(evaluation: Evaluation) -> str:
+    samples = f"adaptive T<={evaluation.samples}" if evaluation.adaptive else f"T={evaluation.samples}"
     return (
         f"{evaluation.model} on {evaluation.data} ({evaluation.split}): {evaluation.images} images, "
-        f"method {evaluation.method}, {'adaptive T<=' if evaluation.adaptive else 'T='}{evaluation.samples}, "
-        f"back end {evaluation.backend}, "
-        f"calibration {evaluation.calibration}"
+        f"method {evaluation.method}, {samples}, back end {evaluation.backend}, calibration {evaluation.calibration}"
     )
 
 
@@ -34,11 +33,12 @@ def alert(evaluation: Evaluation) -> str | None:
 
 
 def paragraphs(evaluation: Evaluation) -> list[str]:
-    figures, met = evaluation.metrics, sum(evaluation.overlap.values())
+    figures, overlap = evaluation.metrics, sum(evaluation.overlap.values())
     tested = f"The model was tested on {counted(evaluation.images, 'image')} of {counted(evaluation.lesions, 'lesion')}"
-    tested += (
-        f". It was made with {met:,} of those images, so expect worse on new ones." if met else " that it had not met."
-    )
+    if overlap:
+        tested += f". It was made with {overlap:,} of those images, so expect worse on new ones."
+    else:
+        tested += " that it had not met."
     if evaluation.calibration is CalibrationStatus.NONE:
         found = [tested]
     elif not evaluation.critical:
@@ -113,7 +113,7 @@ def _listed(evaluation: Evaluation, classes: Iterable[str]) -> str:
 
 
 def _misses(evaluation: Evaluation) -> str:
-    sensitivity, missed = evaluation.metrics["sensitivity"], evaluation.clearance.critical_cleared
+    sensitivity, missed = evaluation.metrics["sensitivity"], evaluation.clearance["critical_cleared"]
     if not sensitivity.n:
         return "No image is of a critical class, so these figures cannot say how many such lesions it would miss."
     text = (
@@ -140,7 +140,7 @@ def _spared(evaluation: Evaluation) -> str:
     if not specificity.n:
         return "Every image is of a critical class, so these figures cannot say how many others it would clear."
     text = (
-        f"Of {counted(specificity.n, 'other image')}, it cleared {evaluation.clearance.other_cleared:,}. "
+        f"Of {counted(specificity.n, 'other image')}, it cleared {hits(specificity):,}. "
         f"That is a specificity of {with_interval(specificity)}."
     )
     if npv.n:

@@ -1,11 +1,14 @@
-"""The layouts of `infer`'s output. Each gives a row as soon as its image is done."""
+"""The layouts of `infer`'s output. Each gives a row as soon as its image is done.
+
+All but the table can be resumed: `name` says what an image's row calls it, and `read` takes a row back.
+"""
 
 import csv
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 from edge_uq.cli.output.console import log, printable
 from edge_uq.cli.output.isic import Submission
@@ -16,31 +19,11 @@ from edge_uq.progress import format_names
 from edge_uq.result import Result, Verdict
 from edge_uq.safe_csv import as_text, csv_line
 
-
-class Writer(Protocol):
-    def header(self) -> str: ...
-    def row(self, result: Result) -> str: ...
-    def failure(self, path: str, error: str) -> str: ...
-
-
 StoredRow = dict[str, Any]
 """A row as it was read back, by the names of a result's fields. A failure has an `error`."""
 
 
-@runtime_checkable
-class Resumable(Writer, Protocol):
-    traceable: bool
-    """Whether a row says which bundle, image and settings it came from."""
-
-    def name(self, path: str) -> str:
-        """Return what an image's row calls it."""
-
-    def read(self, line: str) -> StoredRow: ...
-
-
 class JsonLines:
-    traceable = True
-
     def name(self, path: str) -> str:
         return path
 
@@ -61,18 +44,8 @@ class Table:
     def __init__(self, files: Sequence[str], classes: Sequence[str], critical: Mapping[str, str]) -> None:
         """`critical` holds the title of each critical class."""
         self._critical = critical
-        path, label = (max(len(printable(name)) for name in ("label", *names)) for names in (files, classes))
-        self._widths = (
-            path,
-            label,
-            len("confidence"),
-            len("0.001"),
-            len("entropy"),
-            len("samples"),
-            len("ood"),
-            len("verdict"),
-            0,
-        )
+        self._widths = [max(len(printable(name)) for name in ("label", *names)) for names in (files, classes)]
+        self._widths += map(len, ("confidence", "0.001", "entropy", "samples", "ood", "verdict", ""))
 
     def header(self) -> str:
         return self._line("path", "label", "confidence", "risk", "entropy", "samples", "ood", "verdict", "reasons")
@@ -80,18 +53,12 @@ class Table:
     def row(self, result: Result) -> str:
         # Rounding must not turn near-certainty into certainty.
         confidence = f"{min(result.confidence, 0.999):.3f}"
-        cells = (
-            confidence,
-            "-" if result.risk is None else f"{min(max(result.risk, 0.001), 0.999):.3f}",
-            f"{result.entropy:.3f}",
-            str(result.samples),
-            "yes" if result.ood else "no",
-            result.verdict,
-        )
-        reasons = ", ".join(result.reasons)
+        risk = "-" if result.risk is None else f"{min(max(result.risk, 0.001), 0.999):.3f}"
+        numbers = (confidence, risk, f"{result.entropy:.3f}", str(result.samples))
+        ood, reasons = "yes" if result.ood else "no", ", ".join(result.reasons)
         if result.verdict is Verdict.ACCEPT and result.label in self._critical:
             reasons = f"NOT CLEARED: accepted as {self._critical[result.label]}, a critical class"
-        return self._line(result.path or "", result.label, *cells, reasons)
+        return self._line(result.path or "", result.label, *numbers, ood, result.verdict, reasons)
 
     def failure(self, path: str, error: str) -> str:
         return self._line(path, f"error: {error.removeprefix(f'{path}: ')}")
@@ -101,8 +68,6 @@ class Table:
 
 
 class Csv:
-    traceable = True
-
     def __init__(self, classes: Sequence[str]) -> None:
         self._columns = [
             *("path", "label", "confidence", "verdict", "reasons", "prediction_set", "ood"),
@@ -136,8 +101,6 @@ class Csv:
 
 
 class Isic:
-    traceable = False
-
     def __init__(self, submission: Submission, rule: DecisionRule, files: Sequence[str]) -> None:
         self._submission, self._rule = submission, rule
         if twice := [name for name, count in Counter(Path(file).stem for file in files).items() if count > 1]:
@@ -160,3 +123,6 @@ class Isic:
         """The format has no place for an error, and a made-up row would be scored."""
         log.error("%s", error)
         return ""
+
+
+Writer = JsonLines | Table | Csv | Isic

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from edge_uq.cli.output.console import log
-from edge_uq.cli.output.formats import Resumable, StoredRow, Writer
+from edge_uq.cli.output.formats import Csv, Isic, JsonLines, StoredRow, Table, Writer
 from edge_uq.errors import UsageError
 from edge_uq.progress import format_names
 from edge_uq.storage import atomic_file, sha256
@@ -50,9 +50,8 @@ def appending(path: Path, header: str) -> Iterator[Callable[[str], None]]:
                 while left:
                     left = left[file.write(left) :]
             except OSError as error:
-                raise OSError(
-                    error.errno, f"{error.strerror}; the finished rows are kept for --resume", path
-                ) from error
+                cause = f"{error.strerror}; the finished rows are kept for --resume"
+                raise OSError(error.errno, cause, path) from error
 
         if not path.stat().st_size:
             write(header)
@@ -68,18 +67,18 @@ def take_up(
     its image has changed since, if it was cut short, or if its format records no hashes. But the row of an image
     that is out of reach always stays, since it could not be made again.
     """
-    if not isinstance(writer, Resumable):
+    if isinstance(writer, Table):
         raise UsageError("a table cannot be resumed; use --format jsonl or csv")
     if not path.is_file():
         return Stored(list(files), 0, {})
     lines = _read(path, writer, files)
     answers = [line for line in lines if not line.row.get("error")]
+    # Whether a row says which bundle, image and settings it came from.
+    traceable = not isinstance(writer, Isic)
     for name, wanted in settings.items():
-        if other := {str(line.row.get(name)) for line in answers if writer.traceable} - {str(wanted)}:
+        if other := {str(line.row.get(name)) for line in answers if traceable} - {str(wanted)}:
             cause = "another model, calibration or policy" if name == "bundle_sha256" else "other settings"
-            raise UsageError(
-                f"{path}: its rows came from {cause} ({name} is {min(other)}, not {wanted}); choose another --out"
-            )
+            raise _refusal(path, f"its rows came from {cause} ({name} is {min(other)}, not {wanted})")
 
     def holds(line: _Line) -> bool:
         if line.image_sha256 is None:
@@ -91,18 +90,16 @@ def take_up(
     kept = [line for line in lines if holds(line)]
     kept_answers = [line for line in kept if not line.row.get("error")]
     out_of_reach = [line.file for line in kept_answers if line.image_sha256 is None]
-    repeatable = [line for line in (kept_answers if writer.traceable else answers) if line.image_sha256]
-    if out_of_reach and not (repeatable or writer.traceable):
+    repeatable = [line for line in (kept_answers if traceable else answers) if line.image_sha256]
+    if out_of_reach and not (repeatable or traceable):
         raise UsageError(
             f"{path}: all its images are out of reach, so nothing shows which model gave its rows; "
             "bring them back, or choose another --out"
         )
     # No field tells adaptive sampling from a fixed T, so the last answer is worked out again and must be the same.
-    for last in repeatable[-1:]:
-        if not _alike(_encoded(row_of(last.file)).decode(), last.text.decode()):
-            raise UsageError(
-                f"{path}: its row for {last.file} came from another model, image or settings; choose another --out"
-            )
+    last = repeatable[-1] if repeatable else None
+    if last and not _alike(_encoded(row_of(last.file)).decode(), last.text.decode()):
+        raise _refusal(path, f"its row for {last.file} came from another model, image or settings")
     content = _encoded(writer.header()) + b"".join(line.text for line in kept)
     if len(content) != path.stat().st_size:
         with atomic_file(path) as draft:
@@ -119,11 +116,9 @@ def take_up(
     )
 
 
-def _read(path: Path, writer: Resumable, files: Sequence[str]) -> list[_Line]:
+def _read(path: Path, writer: JsonLines | Csv | Isic, files: Sequence[str]) -> list[_Line]:
     """Return the whole rows, or raise UsageError if this command did not write the file."""
-    foreign = UsageError(
-        f"{path}: not this release's output of this command, for these paths and this format; choose another --out"
-    )
+    foreign = _refusal(path, "not this release's output of this command, for these paths and this format")
     earlier = UsageError(
         f"{path}: written by an earlier release, whose probabilities were not calibrated, so new rows cannot join "
         "its own; choose another --out, or finish it with that release"
@@ -154,6 +149,10 @@ def _read(path: Path, writer: Resumable, files: Sequence[str]) -> list[_Line]:
             elif not (row.get("error") and os.path.isdir(name)):  # noqa: PTH112
                 lines.append(_Line(name, text, row, None))
     return lines
+
+
+def _refusal(path: Path, cause: str) -> UsageError:
+    return UsageError(f"{path}: {cause}; choose another --out")
 
 
 def _sha256_now(file: str) -> str | None:

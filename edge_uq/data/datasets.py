@@ -7,22 +7,18 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from edge_uq.arrays import Integers
 from edge_uq.data.image_index import ImageIndex, folder_split
-from edge_uq.data.label_files import USUAL_COLUMNS, Columns, table_files
+from edge_uq.data.label_files import USUAL_COLUMNS, Columns
+from edge_uq.data.metadata import Metadata, NoImageColumnError, Sheet, read_sheets
 from edge_uq.data.names import known_labels, plain_value, split_named
 from edge_uq.errors import DataError, UsageError
 from edge_uq.folders import find_images, visible_entries, warn_left_out
 from edge_uq.names import class_key as class_key
 from edge_uq.progress import format_names
-
-# Tables are read with pandas, which a device does not have, so their modules are imported where they are needed.
-if TYPE_CHECKING:
-    from edge_uq.data.metadata import Sheet
 
 log = logging.getLogger(__name__)
 
@@ -99,18 +95,14 @@ def read_examples(data: Path, columns: Columns = USUAL_COLUMNS) -> list[Example]
         raise DataError(f"{data}: no label file has a column called {columns.label}; check --label-column")
     if columns.lesion and not any(sheet.lesions for sheet in sheets):
         raise DataError(f"{data}: no table has lesion ids in a column called {columns.lesion}; check --lesion-column")
-    index, metadata = ImageIndex(root), None
-    if sheets:
-        from edge_uq.data.metadata import Metadata
-
-        metadata = Metadata(index, sheets, labelled)
-    labels = metadata.labels() if metadata and labelled else _folder_labels(index)
+    index = ImageIndex(root)
+    metadata = Metadata(index, sheets, labelled)
+    labels = metadata.labels() if labelled else _folder_labels(index)
     if not labelled and (sheets or unused) and labels and all(map(_STORAGE_FOLDER.search, set(labels.values()))):
         raise _no_labels(sheets[0], columns) if sheets else unused[0]
-    groups, splits = (metadata.groups(), metadata.splits()) if metadata else ({}, {})
-    attributes = [metadata.attribute(name) if metadata else {} for name in columns.attributes]
-    source = labelled.table.name if labelled else data
-    sources = ({} if labelled else {"labels": ["the folders"]}) | (metadata.sources if metadata else {})
+    groups, splits = metadata.groups(), metadata.splits()
+    attributes = [metadata.attribute(name) for name in columns.attributes]
+    source, sources = labelled.table.name if labelled else data, {"labels": ["the folders"]} | metadata.sources
     del sheets, labelled, metadata  # A wide table takes more memory than the examples, which can now reuse it.
     examples = _examples(index, labels, groups, splits, attributes)
     if labels:
@@ -134,16 +126,12 @@ def class_numbers(examples: Sequence[Example], classes: Sequence[str]) -> Intege
     return np.array([places.get(class_key(example.label), -1) for example in examples], np.int64)
 
 
-def _tables(data: Path, root: Path, columns: Columns) -> tuple[list["Sheet"], "Sheet | None", list[DataError]]:
+def _tables(data: Path, root: Path, columns: Columns) -> tuple[list[Sheet], Sheet | None, list[DataError]]:
     """Return the tables in the set's folder, the one that holds its labels, and why any other file is not used.
 
     Every table counts, since the ISIC challenges keep lesion ids apart from the labels.
     """
     named = data if data.is_file() else None
-    if not (named or table_files(root)):
-        return [], None, []
-    from edge_uq.data.metadata import NoImageColumnError, read_sheets
-
     sheets, faults = read_sheets(root, columns, named)
     offered = [sheet for sheet in sheets if sheet.path == named or not named]
     labelled = [sheet for sheet in offered if sheet.labels]
@@ -162,7 +150,7 @@ def _tables(data: Path, root: Path, columns: Columns) -> tuple[list["Sheet"], "S
     return sheets, next(iter(labelled), None), list(faults.values())
 
 
-def _no_labels(sheet: "Sheet", columns: Columns) -> DataError:
+def _no_labels(sheet: Sheet, columns: Columns) -> DataError:
     if not len(sheet.table):
         return DataError(f"{sheet.table.name}: no rows below its header; export it again")
     return DataError(
@@ -174,11 +162,8 @@ def _no_labels(sheet: "Sheet", columns: Columns) -> DataError:
 def _collections(root: Path, columns: Columns) -> list[Path]:
     """Return the subfolders that hold images, if they are labelled sets of their own and not classes."""
     folders = [entry for entry in visible_entries(root) if entry.is_dir()]
-    for folder in filter(table_files, folders):
-        from edge_uq.data.metadata import read_sheets
-
-        if any(sheet.labels.tell_classes_apart() for sheet in read_sheets(folder, columns)[0]):
-            return [folder for folder in folders if next(find_images(folder), None)]
+    if any(sheet.labels.tell_classes_apart() for folder in folders for sheet in read_sheets(folder, columns)[0]):
+        return [folder for folder in folders if next(find_images(folder), None)]
     return []
 
 
@@ -207,7 +192,7 @@ def _examples(
         by_folder = folder_split(name.rpartition("/")[0])
         if (split := splits.get(image, by_folder)) != by_folder and by_folder:
             moved.append(name)
-        cells = tuple(own.get(image, "") for own in attributes) if attributes else ()
+        cells = tuple(attribute.get(image, "") for attribute in attributes)
         label = spelling[labels[image]] if labels else ""
         examples.append(Example(index.root / name, name, label, groups.get(image, ""), split, "", cells))
     if moved:

@@ -31,6 +31,8 @@ def group_images(
     examples: Sequence[Example], track: ProgressCallback = silent, pool: Executor | None = None
 ) -> list[GroupedImage]:
     """Fingerprint and group the images, leaving out and naming those that cannot be read. A `pool` shares the work."""
+    from scipy.cluster.hierarchy import DisjointSet
+
     readable, prints = [], []
     chunks = [examples[start : start + _CHUNK] for start in range(0, len(examples), _CHUNK)]
     finished = chain.from_iterable(pool.map(_fingerprints, chunks) if pool else map(_fingerprints, chunks))
@@ -43,15 +45,7 @@ def group_images(
     if not readable:
         raise DataError(f"none of the {len(examples)} images can be read")
 
-    leader = list(range(len(readable)))
-
-    def find(member: int) -> int:
-        while leader[member] != member:
-            leader[member] = leader[leader[member]]
-            member = leader[member]
-        return member
-
-    index = FingerprintIndex(prints)
+    index, groups = FingerprintIndex(prints), DisjointSet(range(len(readable)))
     first_of_lesion: dict[str, int] = {}
     conflicts = []
     for position, example in enumerate(readable):
@@ -59,11 +53,11 @@ def group_images(
         conflicts += [f"{readable[i].name} = {example.name}" for i in copies[:1] if readable[i].label != example.label]
         same_lesion = [first_of_lesion.setdefault(example.lesion, position)] if example.lesion else []
         for other in copies + same_lesion:
-            low, high = sorted((find(position), find(other)))
-            leader[high] = low
+            groups.merge(position, other)
     if conflicts:
         log.warning("%d pictures appear under two labels: %s", len(conflicts), format_names(conflicts))
-    return [GroupedImage(example, prints[i], readable[find(i)].name) for i, example in enumerate(readable)]
+    names: dict[int, str] = {}
+    return [GroupedImage(one, prints[i], names.setdefault(groups[i], one.name)) for i, one in enumerate(readable)]
 
 
 def _fingerprints(examples: Sequence[Example]) -> list[bytes | str]:

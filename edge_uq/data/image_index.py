@@ -1,7 +1,7 @@
 """A set's image files, less the masks and overlays among them, and which file a table's cell means."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cache, cached_property
 from pathlib import Path
@@ -53,10 +53,10 @@ class ImageIndex:
             return self._by_stem.get(key) or self._by_number.get(plain_value(key).lstrip("0") or key, ())
         path = "/" + "/".join(part for part in key.split("/") if part not in ("", ".", ".."))
         namesakes = [(f"/{self._keys[n]}", n) for n in self._by_stem.get(key.rpartition("/")[2], ())]
-        if within := [n for own, n in namesakes if own.endswith(path)]:
+        if within := [n for below, n in namesakes if below.endswith(path)]:
             return within
         # The path starts above the set's folder, perhaps on another machine.
-        return [n for own, n in sorted(namesakes, key=lambda one: -len(one[0])) if path.endswith(own)][:1]
+        return [n for below, n in sorted(namesakes, key=lambda one: -len(one[0])) if path.endswith(below)][:1]
 
     def in_folder(self, name: str) -> Sequence[int]:
         """Return the images that lie directly in a folder of this name."""
@@ -112,11 +112,11 @@ def _annotations(root: Path, names: list[str], keys: list[str]) -> set[int]:
         return bool((beginning := _BEGINNING.fullmatch(stem)) and beginning[1] in plain)
 
     drawn = {n for n in worded if is_named_so(*places[n])}
-    namesakes = len(beside) < len(keys) and _positions(keys)
+    namesakes = Counter(keys)
     for n, (name, key) in enumerate(zip(names, keys, strict=True)):
         if n not in drawn and name.lower().endswith(_LOSSLESS):
             extends = any(key[: cut.start()] in beside for cut in re.finditer(r"[ _.-]", key))
-            if (extends or (namesakes and len(namesakes[key]) > 1)) and _has_few_colours(root / name):
+            if (extends or namesakes[key] > 1) and _has_few_colours(root / name):
                 drawn.add(n)
     return drawn
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection
+from functools import cache
 from itertools import combinations
 
 import numpy as np
@@ -28,7 +29,7 @@ class LabelColumns:
     def __init__(self, table: Table, columns: Columns, taken: Collection[int]) -> None:
         """`taken` are the columns that hold something else."""
         self._table = table
-        named = {table.header[column]: table.cells(column, known_labels) for column in table.find(columns.choices()[1])}
+        named = {table.header[column]: _labels(table.cells(column)) for column in table.find(columns.choices()[1])}
         self._named = {name: labels for name, labels in named.items() if any(labels)}
         self._one_hot = [] if columns.label else _one_hot_columns(table, {*taken, *table.find(named)})
         # Beside a column of labels, columns of zeros and ones are metadata unless they are named after its classes.
@@ -49,7 +50,7 @@ class LabelColumns:
             found["the one-hot columns"] = _one_hot_labels(table, self._one_hot)
         for (first, ours), (second, theirs) in combinations(found.items(), 2):
             if not _agree(ours, theirs):
-                offered = (f"{name} ({format_names(sorted(set(own) - {''}), 3)})" for name, own in found.items())
+                offered = (f"{name} ({format_names(sorted(set(found[name]) - {''}), 3)})" for name in found)
                 raise DataError(
                     f"{table.name}: {first} and {second} could both be the label, and they disagree; "
                     f"choose with --label-column from {format_names(offered, 10)}"
@@ -63,6 +64,10 @@ class LabelColumns:
         return source, found[source]
 
 
+def _labels(cells: list[str]) -> list[str]:
+    return list(map(known_labels(set(cells)).__getitem__, cells))
+
+
 def _agree(first: list[str], second: list[str]) -> bool:
     """Return whether two columns name the same classes, perhaps in other words, wherever both give one."""
     pairs = {pair for pair in set(zip(first, second, strict=True)) if all(pair)}
@@ -73,17 +78,18 @@ def _agree(first: list[str], second: list[str]) -> bool:
 
 def _mark(cell: str) -> str:
     """Return `1` or `0` for a cell that holds one, an empty string for a placeholder, and else the cell."""
+    otherwise = cell if known_id(cell) else ""
     try:
-        return {0.0: "0", 1.0: "1"}.get(float(plain_value(cell).replace(",", ".")), known_id(cell) and cell)
+        return {0.0: "0", 1.0: "1"}.get(float(plain_value(cell).replace(",", ".")), otherwise)
     except ValueError:
-        return {"false": "0", "true": "1"}.get(cell.lower(), known_id(cell) and cell)
+        return {"false": "0", "true": "1"}.get(cell.lower(), otherwise)
 
 
 def _one_hot_columns(table: Table, taken: Collection[int]) -> list[int]:
     """Return the columns of zeros and ones, if they are the greater part: metadata has yes-or-no columns too."""
     others = [n for n, name in enumerate(table.header) if n not in taken and column_key(name) not in _NOT_CLASSES]
-    marks = {column: own for column in others if (own := [mark for mark in map(_mark, table.sample(column)) if mark])}
-    binary = [column for column, own in marks.items() if 2 * (own.count("0") + own.count("1")) >= len(own)]
+    marks = {column: found for column in others if (found := list(filter(None, map(_mark, table.sample(column)))))}
+    binary = [column for column, found in marks.items() if 2 * (found.count("0") + found.count("1")) >= len(found)]
     return binary if len(binary) > 1 and 2 * len(binary) >= len(marks) else []
 
 
@@ -91,7 +97,7 @@ def _one_hot_labels(table: Table, columns: list[int]) -> list[str]:
     classes = [plain_value(table.header[column]) for column in columns]
     ones, zeros = np.zeros((2, len(table), len(columns)), bool)
     for place, column in enumerate(columns):
-        marks = table.cells(column, lambda cells: {cell: _mark(cell) for cell in cells})
+        marks = list(map(cache(_mark), table.cells(column)))
         if odd := set(marks) - {"0", "1", ""}:
             row = next(row for row, mark in enumerate(marks) if mark in odd)
             raise DataError(
@@ -99,9 +105,9 @@ def _one_hot_labels(table: Table, columns: list[int]) -> list[str]:
                 "a class column holds only 0 and 1"
             )
         ones[:, place], zeros[:, place] = (np.array(marks, object) == mark for mark in "10")
-    for twice in np.flatnonzero(ones.sum(axis=1) > 1)[:1]:
-        marked = " and ".join(classes[place] for place in np.flatnonzero(ones[twice]))
-        raise DataError(f"{table.name}, line {table.lines[twice]}: marked as {marked}; keep one class")
+    if len(twice := np.flatnonzero(ones.sum(axis=1) > 1)):
+        marked = " and ".join(classes[place] for place in np.flatnonzero(ones[twice[0]]))
+        raise DataError(f"{table.name}, line {table.lines[twice[0]]}: marked as {marked}; keep one class")
     labels = np.where(ones.any(axis=1), np.array(classes, object)[ones.argmax(axis=1)], "")
     unmarked = np.flatnonzero(zeros.any(axis=1) & ~ones.any(axis=1))
     if {name.replace(" ", "_") for name in classes} == _ISIC_2017:

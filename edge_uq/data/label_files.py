@@ -1,10 +1,7 @@
-"""Which files beside a set's images may hold its labels, and what their columns are called."""
-
-from pathlib import Path
+"""What the columns of a label file are called."""
 
 from pydantic import Field
 
-from edge_uq.folders import visible_entries
 from edge_uq.schema import FrozenModel
 
 # Where several of these agree, the earliest counts.
@@ -19,8 +16,6 @@ LABEL_COLUMNS = (
 LESION_COLUMNS = ("lesion_id", "lesion")
 PATIENT_COLUMNS = ("patient_id", "patient", "subject_id", "participant_id", "patient_number", "patient_no", "pat_id")
 
-_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xlsm", ".xls", ".ods")
-
 
 class Columns(FrozenModel):
     """The names of a label file's columns, where they are not the usual ones."""
@@ -33,13 +28,8 @@ class Columns(FrozenModel):
 
     def choices(self) -> list[tuple[str, ...]]:
         """For the image, the label and the lesion: the names that may hold it."""
-        usual = (IMAGE_COLUMNS, LABEL_COLUMNS, LESION_COLUMNS)
-        return [(name,) if name else names for (_, name), names in zip(self, usual, strict=False)]
+        pairs = ((self.image, IMAGE_COLUMNS), (self.label, LABEL_COLUMNS), (self.lesion, LESION_COLUMNS))
+        return [(given,) if given else usual for given, usual in pairs]
 
 
 USUAL_COLUMNS = Columns()
-
-
-def table_files(folder: Path) -> list[Path]:
-    """Return the tables that lie in the folder itself, without the lock file of a workbook that is open."""
-    return [path for path in visible_entries(folder, _TABLE_SUFFIXES) if path.is_file() and path.name[:2] != "~$"]

@@ -6,21 +6,22 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import combinations
 from pathlib import Path
 
 from edge_uq.data.image_index import ANNOTATION_WORDS, ImageIndex
 from edge_uq.data.label_columns import LabelColumns
-from edge_uq.data.label_files import PATIENT_COLUMNS, Columns, table_files
+from edge_uq.data.label_files import PATIENT_COLUMNS, Columns
 from edge_uq.data.names import known_id, plain_value, split_named
 from edge_uq.data.tables import Table, column_key, read_tables
 from edge_uq.errors import DataError
-from edge_uq.folders import IMAGE_SUFFIXES, warn_left_out
+from edge_uq.folders import IMAGE_SUFFIXES, visible_entries, warn_left_out
 from edge_uq.progress import format_names
 
 log = logging.getLogger(__name__)
 
+_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xlsm", ".xls", ".ods")
 _SPLIT_COLUMNS = ("split", "subset", "partition", "set", "datasplit")
 _FLAG_COLUMNS = {"isvalid": "val", "isval": "val", "istest": "test"}
 _NOT_PHOTOGRAPHS = re.compile(rf"(?:^|[ _-])(?:{ANNOTATION_WORDS}|label|thumb\w*)(?:[ _-]|path|file|$)")
@@ -52,22 +53,24 @@ class Sheet:
         return bool(self.lesions or self.patients or self.splits or self.table.find(self._columns.attributes))
 
     def ids(self, column: int) -> list[str]:
-        return self.table.cells(column, lambda cells: {cell: known_id(cell) for cell in cells})
+        return list(map(cache(known_id), self.table.cells(column)))
 
 
 def read_sheets(folder: Path, columns: Columns, named: Path | None = None) -> tuple[list[Sheet], dict[Path, DataError]]:
     """Return the tables in a folder, and the fault of each file that gave none."""
     image, label, lesion = columns.choices()
     sheets, faults = [], {}
-    for path in dict.fromkeys([*table_files(folder), *([named] if named else [])]):
+    # A workbook that is open has a lock file beside it.
+    files = [path for path in visible_entries(folder, _TABLE_SUFFIXES) if path.is_file() and path.name[:2] != "~$"]
+    for path in dict.fromkeys([*files, named] if named else files):
         try:
-            own = [Sheet(path, table, columns) for table in read_tables(path, [*image, *label, *lesion])]
-            if not (own := [sheet for sheet in own if sheet.images or (sheet.lesions and not columns.image)]):
+            found = [Sheet(path, table, columns) for table in read_tables(path, [*image, *label, *lesion])]
+            if not (found := [sheet for sheet in found if sheet.images or (sheet.lesions and not columns.image)]):
                 mend = "check --image-column" if columns.image else "give --image-column"
                 raise NoImageColumnError(
                     f"{path}: no header row names an image column ({format_names(image, 20)}); {mend}"
                 )
-            sheets += own
+            sheets += found
         except DataError as error:
             faults[path] = error
     return sheets, faults
@@ -75,9 +78,7 @@ def read_sheets(folder: Path, columns: Columns, named: Path | None = None) -> tu
 
 def _holds_paths(table: Table, column: int) -> bool:
     cells = table.sample(column)
-    return 2 * sum(f".{cell.rpartition('.')[2].lower()}" in IMAGE_SUFFIXES and "." in cell for cell in cells) > len(
-        cells
-    )
+    return 2 * sum(cell.lower().endswith(tuple(IMAGE_SUFFIXES)) for cell in cells) > len(cells)
 
 
 def _image_columns(table: Table, columns: Columns) -> list[int]:
@@ -147,7 +148,7 @@ class Metadata:
         for first, second in combinations(found, 2):
             for line, ours, theirs in zip(table.lines, found[first], found[second], strict=True):
                 if ours and theirs and ours is not theirs and set(ours).isdisjoint(theirs):
-                    files = " and ".join(self._index.names[own[0]] for own in (ours, theirs))
+                    files = " and ".join(self._index.names[images[0]] for images in (ours, theirs))
                     raise DataError(
                         f"{table.name}, line {line}: columns {table.header[first]} and {table.header[second]} could "
                         f"both be the image, and they name {files}; choose with --image-column"
@@ -156,7 +157,9 @@ class Metadata:
         return _Joined(sheet, best, found[best])
 
     def _note(self, kind: str, sheet: Sheet, column: int) -> None:
-        source = f"column {sheet.table.header[column]}" + f" of {sheet.path.name}" * (sheet is not self._labelled)
+        source = f"column {sheet.table.header[column]}"
+        if sheet is not self._labelled:
+            source += f" of {sheet.path.name}"
         if source not in self.sources.setdefault(kind, []):
             self.sources[kind].append(source)
 
@@ -213,11 +216,12 @@ class Metadata:
         for line, cell, label, images in zip(table.lines, table.cells(joined.key), labels, joined.matches, strict=True):
             if not label:
                 unlabelled.append(cell or f"line {line}")
-            elif not images:
+                continue
+            if not images:
                 missing.append(cell or f"line {line}")
             elif len(images) > 1 and joined.sheet.images:
                 images = [self._only_image(images, cell, f"{table.name}, line {line}")]
-            for image in images if label else ():
+            for image in images:
                 if (earlier := found.setdefault(image, label)) != label:
                     conflicts.append(f"line {line}: {cell} is both {earlier} and {label}")
         if conflicts:

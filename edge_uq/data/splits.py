@@ -75,8 +75,8 @@ def known_splits(images: Sequence[GroupedImage], known: SplitFingerprints) -> li
     index = FingerprintIndex([bytes.fromhex(text) for split in Split for text in known.get(split, ())])
     earliest: dict[str, int] = {}
     for image in images:
-        matches = index.matches(image.fingerprint, _SEEN_BITS)
-        for nearest in sorted(matches, key=lambda match: splits[match] is Split.TEST)[:1]:
+        if matches := index.matches(image.fingerprint, _SEEN_BITS):
+            nearest = min(matches, key=lambda match: splits[match] is Split.TEST)
             earliest[image.group] = min(nearest, earliest.get(image.group, nearest))
     return [splits[earliest[image.group]] if image.group in earliest else None for image in images]
 
@@ -92,9 +92,8 @@ def make_split(
     lesions = _lesions(images)
     has_test_folder = any(lesion[0].example.given_split == "test" for lesion in lesions)
     by_class: dict[str, list[_Lesion]] = defaultdict(list)
-    for lesion in sorted(
-        lesions, key=lambda lesion: hashlib.sha256(f"{seed}/{lesion[0].group}".encode(errors="replace")).digest()
-    ):
+    lesions.sort(key=lambda lesion: hashlib.sha256(f"{seed}/{lesion[0].group}".encode(errors="replace")).digest())
+    for lesion in lesions:
         by_class[Counter(image.example.label for image in lesion).most_common(1)[0][0]].append(lesion)
 
     splits: dict[Split, list[GroupedImage]] = {split: [] for split in Split}
@@ -131,18 +130,13 @@ def _lesions(images: Sequence[GroupedImage]) -> list[_Lesion]:
     rank = defaultdict(int, test=2, val=1)
     for lesion in by_name.values():
         highest = max(rank[image.example.given_split] for image in lesion)
-        lesions.append([image for image in lesion if rank[image.example.given_split] == highest])
-        leaks += [
-            f"{image.example.name} (as {lesions[-1][0].example.name})"
-            for image in lesion
-            if rank[image.example.given_split] < highest
-        ]
+        kept = [image for image in lesion if rank[image.example.given_split] == highest]
+        dropped = [image for image in lesion if rank[image.example.given_split] < highest]
+        lesions.append(kept)
+        leaks += [f"{image.example.name} (as {kept[0].example.name})" for image in dropped]
     if leaks:
-        log.warning(
-            "%d images duplicate a picture or lesion across the given split; left out: %s",
-            len(leaks),
-            format_names(leaks),
-        )
+        names = format_names(leaks)
+        log.warning("%d images duplicate a picture or lesion across the given split; left out: %s", len(leaks), names)
     return lesions
 
 
@@ -152,11 +146,11 @@ def _by_collection(pool: list[_Lesion], min_lesions: int) -> list[list[_Lesion]]
     for lesion in pool:
         collections[lesion[0].example.collection].append(lesion)
     strata: list[list[_Lesion]] = []
-    for own in sorted(collections.values(), key=len, reverse=True):
-        if strata and len(own) < min_lesions:
-            strata[0] += own
+    for lesions in sorted(collections.values(), key=len, reverse=True):
+        if strata and len(lesions) < min_lesions:
+            strata[0] += lesions
         else:
-            strata.append(own)
+            strata.append(lesions)
     return strata
 
 

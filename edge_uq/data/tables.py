@@ -5,13 +5,13 @@ import io
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from functools import cache
 from itertools import islice
 from pathlib import Path
 
-import charset_normalizer
 import numpy as np
-import pandas as pd
+from numpy.typing import NDArray
 
 from edge_uq.errors import DataError, first_line
 
@@ -31,18 +31,15 @@ def column_key(name: str) -> str:
 class Table:
     """The rows below a header that hold anything, and do not repeat it."""
 
-    def __init__(self, name: str, cells: pd.DataFrame, code_page: str = "") -> None:
-        """The first row of `cells` is the header, and its index counts the file's lines from 1."""
+    def __init__(self, name: str, columns: list[NDArray[np.object_]], header_line: int, code_page: str = "") -> None:
+        """Each column begins with its header. Taking them one by one copies no more of a large table than it must."""
         self.name = name
         self.code_page = code_page
         """The legacy encoding that the text was taken to be in. Its letters beyond ASCII are a guess."""
-        # Column by column, which copies no more of a large table than it must.
-        columns = [column.to_numpy() for _, column in cells.items()]
         self.header = [_trimmed(column[0]) for column in columns]
         filled = np.any([column != "" for column in columns], axis=0)
-        kept = filled & np.any([column != column[0] for column in columns], axis=0)
-        self._columns, self._kept = columns, kept
-        self.lines: list[int] = cells.index[kept].tolist()
+        self._columns, self._kept = columns, filled & np.any([column != column[0] for column in columns], axis=0)
+        self.lines: list[int] = (header_line + np.flatnonzero(self._kept)).tolist()
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -65,16 +62,11 @@ class Table:
 
     def categories(self, column: int, most: int) -> set[str]:
         """Return a column's different cells, or none if there are more than `most`."""
-        different = pd.unique(self._columns[column][self._kept])
+        different = set(self._columns[column][self._kept])
         return set(map(_trimmed, different)) if len(different) <= most else set()
 
-    def cells(self, column: int, meanings: Callable[[list[str]], Mapping[str, str]] | None = None) -> list[str]:
-        """Return a column's cells. `meanings` is given the different ones, and says what to put for each."""
-        codes, different = pd.factorize(self._columns[column][self._kept])
-        texts = list(map(_trimmed, different))
-        if meanings:
-            texts = list(map(meanings(texts).__getitem__, texts))
-        return list(map(texts.__getitem__, codes.tolist()))
+    def cells(self, column: int) -> list[str]:
+        return list(map(cache(_trimmed), self._columns[column][self._kept]))
 
 
 def _trimmed(cell: str) -> str:
@@ -101,6 +93,8 @@ def _known_names(row: Sequence[str], keys: set[str]) -> int:
 
 
 def _read_workbook(path: Path, keys: set[str]) -> list[Table]:
+    import pandas as pd  # It is slow to load, and a set in folders needs none of it.
+
     try:
         sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=str, na_filter=False, engine="openpyxl")
     except (OSError, ImportError):
@@ -109,15 +103,18 @@ def _read_workbook(path: Path, keys: set[str]) -> list[Table]:
         raise DataError(f"{path}: not a workbook that can be read ({first_line(error)}); save it again") from error
     tables = []
     for sheet, cells in sheets.items():
-        cells = cells.fillna("").set_axis(cells.index + 1)
-        known = [_known_names(row, keys) for row in cells.head(_HEADER_WITHIN).to_numpy().tolist()]
+        rows = cells.fillna("").to_numpy(object)
+        known = [_known_names(row, keys) for row in rows[:_HEADER_WITHIN]]
         if any(known):
-            name = f"{path}, sheet {sheet}" if len(sheets) > 1 else str(path)
-            tables.append(Table(name, cells.iloc[known.index(max(known)) :]))
+            name, start = f"{path}, sheet {sheet}" if len(sheets) > 1 else str(path), known.index(max(known))
+            tables.append(Table(name, list(rows[start:].T), start + 1))
     return tables
 
 
 def _read_csv(path: Path, keys: set[str]) -> list[Table]:
+    import charset_normalizer
+    import pandas as pd
+
     # Left to judge by itself, the library takes a short UTF-8 file with a few odd letters for some code page.
     readings = list(charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=math.inf))
     decoded = min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding))
@@ -147,8 +144,8 @@ def _read_csv(path: Path, keys: set[str]) -> list[Table]:
     except (csv.Error, pd.errors.ParserError) as error:
         raise DataError(f"{path}: not valid CSV ({first_line(error)}); check its quotes and separators") from error
     text.close()
-    cells.index += start + 1
-    if (overlong := (cells.iloc[:, len(header) :].to_numpy() != "").any(axis=1)).any():
-        line = cells.index[overlong][0]
+    columns = [column.to_numpy() for _, column in cells.items()]
+    if (overlong := np.any([column != "" for column in columns[len(header) :]], axis=0)).any():
+        line = start + 1 + overlong.argmax()
         raise DataError(f"{path}, line {line}: more cells than the header has; quote any {separator!r}")
-    return [Table(str(path), cells.iloc[:, : len(header)], code_page)]
+    return [Table(str(path), columns[: len(header)], start + 1, code_page)]

@@ -98,9 +98,10 @@ class ResizeThenCrop(FrozenModel):
         """Return the size of the resized frame, and the part of that which is cut out."""
         resized = [self.width, self.height]
         if fit is not Fit.SQUASH:
-            held = int((frame[0] * self.height > frame[1] * self.width) == (fit is Fit.CROP))
-            free = frame[1 - held] * resized[held] / frame[held]
-            resized[1 - held] = max(1, round(free) if self.round_size else int(free))
+            is_wider = frame[0] * self.height > frame[1] * self.width
+            fixed, free = (1, 0) if is_wider == (fit is Fit.CROP) else (0, 1)
+            length = frame[free] * resized[fixed] / frame[fixed]
+            resized[free] = max(1, round(length) if self.round_size else int(length))
         width, height = map(min, resized, target)
         left, top = (
             round(spare / 2) if self.round_offset else spare // 2 for spare in (resized[0] - width, resized[1] - height)
@@ -184,8 +185,8 @@ class InputSpec(FrozenModel):
         return frame.resize(size, resampling, box=source)
 
     def __str__(self) -> str:
-        field = " of the field of view" * (self.surround is Surround.CROP)
+        field = " of the field of view" if self.surround is Surround.CROP else ""
         first = self.two_steps or self
-        cut = f" (the centre of {first.height}x{first.width})" * ((first.height, first.width) != self.shape[:2])
+        cut = f" (the centre of {first.height}x{first.width})" if (first.height, first.width) != self.shape[:2] else ""
         framing = f"{self.height}x{self.width} px{cut}, {self.fit}{field}, {self.interpolation}"
         return f"{framing}, {self.normalisation}" if self.normalisation else framing

@@ -68,7 +68,8 @@ def load_input_image(
         raise UsageError(f"channels={channels!r}: use 'rgb', or 'bgr' for an array from OpenCV")
     if not isinstance(source, str | os.PathLike | bytes | Image.Image | np.ndarray):
         raise UsageError(f"an image is a path, bytes, a PIL image or an array, not a {type(source).__name__}")
-    path, region = source_path(source), None if roi is None else _region(roi)
+    path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+    region = None if roi is None else _region(roi)
     content: bytes | memoryview
     try:
         if isinstance(source, np.ndarray):
@@ -103,10 +104,6 @@ def load_picture(path: Path) -> Image.Image:
     picture = _opaque(_eight_bit(_decode(_file_bytes(path), None, MAX_PIXELS).image)).convert("RGB")
     picture.info.clear()  # It may hold the orientation that was undone.
     return picture
-
-
-def source_path(source: ImageSource) -> str | None:
-    return os.fspath(source) if isinstance(source, str | os.PathLike) else None
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,7 @@ class StillnessTracker:
         calibration = predictor.decision_rule.calibration
         self._critical = calibration.policy.critical if calibration else ()
         self._referred, self._accepted_as_critical = LesionMemory(), LesionMemory()
+        self.memories = (self._referred, self._accepted_as_critical)
 
     def step(self, frame: Frame) -> Answer | None:
         """Return None while the period's verdict stands."""
@@ -91,14 +92,6 @@ class StillnessTracker:
             return answer(_withheld(result, Reason.PROVISIONAL), False)
         self._decided = frame.period
         return answer(self._held_to_earlier(self._predictor.predict(image, self._T, self._method), frame), True)
-
-    def next_lesion(self) -> None:
-        self._referred.next_lesion()
-        self._accepted_as_critical.next_lesion()
-
-    def next_patient(self) -> None:
-        self._referred.next_patient()
-        self._accepted_as_critical.next_patient()
 
     def _held_to_earlier(self, result: Result, frame: Frame) -> Result:
         """A hand cannot hold still for long, so one lesion gets many periods. Each would be another try at `accept`."""

@@ -176,10 +176,11 @@ class LiveStream:
             self._change.notify_all()
             self._change.wait_for(lambda: self._waiting or self._closed)
             # Only now, so that a verdict which was under way counts for the lesion that it was about.
-            if self._lesion_ended:
-                self._tracker.next_lesion()
-            if self._patient_ended:
-                self._tracker.next_patient()
+            for memory in self._tracker.memories:
+                if self._lesion_ended:
+                    memory.next_lesion()
+                if self._patient_ended:
+                    memory.next_patient()
             self._lesion_ended = self._patient_ended = False
             taken, self._waiting = self._waiting, None
             self._busy = taken is not None

@@ -98,30 +98,30 @@ def design_effect(images: int, lesions: int) -> float:
 def compare(frames: Sequence[Frame], bundle: Bundle) -> DriftReport:
     """Return how these frames differ from the bundle's calibration. Each method and T has its own baseline."""
     groups: dict[tuple[str, Method, int | None], list[StoredResult]] = defaultdict(list)
-    calibrations: dict[str, Calibration] = {}
-    for result in frames:
-        if isinstance(result, StoredResult):
-            if result.backend not in calibrations:
-                calibrations[result.backend] = _calibration(bundle, result.backend)
-            # Adaptive sampling stops early on the easy images, so the results of all its T belong together.
-            may_be_adaptive = result.samples in _stops(calibrations[result.backend], result.method)
-            groups[result.backend, result.method, None if may_be_adaptive else result.samples].append(result)
+    answered = [frame for frame in frames if isinstance(frame, StoredResult)]
+    backends = list(dict.fromkeys(result.backend for result in answered)) or ["cpu"]
+    calibrations = {backend: _calibration(bundle, backend) for backend in backends}
+    for result in answered:
+        # Adaptive sampling stops early on the easy images, so the results of all its T belong together.
+        calibration = calibrations[result.backend]
+        rule = calibration.stopping if result.method in calibration.adaptive else None
+        may_be_adaptive = rule is not None and result.samples in rule.checkpoints
+        groups[result.backend, result.method, None if may_be_adaptive else result.samples].append(result)
     comparisons: list[Comparison] = []
     for (backend, method, samples), results in groups.items():
         calibration = calibrations[backend]
-        found: list[Comparison] = []
+        images, found = sum(calibration.class_counts), list[Comparison]()
         prefix = f"{method} on {backend}, T={samples or 'adaptive'}: " if len(groups) > 1 else ""
         if baseline := _baseline(calibration, method, {result.samples for result in results}):
-            found += _answers(results, baseline, sum(calibration.class_counts), prefix)
+            found += _answers(results, baseline, images, prefix)
         for name, levels in calibration.distance_levels.items():
             scores = [result.ood_scores.get(name) for result in results]
             found += _distribution(f"{prefix}{name} distance", scores, levels, calibration.distance_images)
         # Results name no lesion, so the field is taken to photograph each as often as the calibration did.
-        images = sum(calibration.class_counts)
         effect = design_effect(images, calibration.lesions or images)
         comparisons += [replace(one, design_effect=effect) for one in found]
     # Calibration takes no unreadable image, and no picture twice.
-    none = Share(0, _calibration(bundle, next(iter(calibrations), "cpu")).distance_images)
+    none = Share(0, calibrations[backends[0]].distance_images)
     faults = Counter(frame for frame in frames if isinstance(frame, Fault))
     comparisons += [Comparison(f"{fault} frames", None, none, Share(faults[fault], len(frames))) for fault in Fault]
     return DriftReport(comparisons)
@@ -132,10 +132,6 @@ def _calibration(bundle: Bundle, backend: str) -> Calibration:
     if not (calibration and calibration.distance_levels):
         raise UsageError(f"{bundle.folder}: holds no baseline to compare results with; `edge-uq calibrate` stores one")
     return calibration
-
-
-def _stops(calibration: Calibration, method: Method) -> Sequence[int]:
-    return calibration.stopping.checkpoints if calibration.stopping and method in calibration.adaptive else ()
 
 
 def _baseline(calibration: Calibration, method: Method, samples: set[int]) -> Baseline | None:

@@ -6,9 +6,8 @@ import json
 import logging
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
@@ -33,6 +32,8 @@ _POINT = BeforeValidator(
 _Score = Annotated[float, _POINT]
 # Sums of probabilities may pass 1 by a rounding error.
 _Chance = Annotated[float, Field(ge=0, le=1.001), _POINT]
+_Header = tuple[str, list[str]]
+"""A CSV's separator and columns."""
 
 
 class StoredResult(BaseModel, allow_inf_nan=False, coerce_numbers_to_str=True):
@@ -52,8 +53,7 @@ class StoredResult(BaseModel, allow_inf_nan=False, coerce_numbers_to_str=True):
     ood_scores: dict[str, _Score]
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(NamedTuple):
     path: str | None
     result: StoredResult | None
     """None for an image that had no answer."""
@@ -70,8 +70,10 @@ def read_rows(path: Path, bundle: Bundle) -> Iterator[Row]:
         file = io.TextIOWrapper(content, json.detect_encoding(content.peek(4)), "replace", newline="")
         for number, text, header in _records(enumerate(file, 1), path):
             try:
-                row = _row(_from_csv(text, header) if header else _from_json(text))
-            except (ValueError, AttributeError, RecursionError, csv.Error) as error:
+                fields = _from_csv(text, *header) if header else _from_json(text)
+                failed = fields.get("error") and not fields.get("verdict")
+                result = None if failed else StoredResult.model_validate(fields)
+            except (ValueError, TypeError, AttributeError, RecursionError, csv.Error) as error:
                 if not (isinstance(error, ValidationError) or "\n" in text or "\r" in text):
                     log.warning("%s, line %d: the last row is cut short, and is left out", path, number)
                     continue
@@ -80,25 +82,24 @@ def read_rows(path: Path, bundle: Bundle) -> Iterator[Row]:
                 raise UsageError(
                     f"{path}, line {number}: not a result of this release ({cause}); mend or remove the row"
                 ) from error
-            if (result := row.result) and result.bundle_sha256 == bundle.sha256:
+            if result and result.bundle_sha256 == bundle.sha256:
                 if class_key(result.label) not in classes:
                     raise UsageError(f"{path}, line {number}: the bundle has no class {result.label}; mend the label")
                 result.label = classes[class_key(result.label)]
-            yield row
+            yield Row(str(fields["path"]) if fields.get("path") else None, result)
 
 
-@dataclass(frozen=True)
-class _Header:
-    separator: str
-    columns: list[str]
-
-    @classmethod
-    def of(cls, line: str) -> "_Header | None":
-        for separator in _SEPARATORS:
-            columns = [name.strip(' "\r\n\ufeff').lower() for name in line.split(separator)]
-            if "verdict" in columns and "label" in columns:
-                return cls(separator, columns)
-        return None
+def _header(line: str, place: str) -> _Header | None:
+    """Return the header of a CSV, if this line is one."""
+    for separator in _SEPARATORS:
+        columns = [name.strip(' "\r\n\ufeff').lower() for name in line.split(separator)]
+        if "verdict" in columns and "label" in columns:
+            for name, field in StoredResult.model_fields.items():
+                count = columns.count(name)
+                if count > 1 or (count == 0 and field.is_required() and name != "ood_scores"):
+                    raise UsageError(f"{place}: needs one column called {name}, and has {count}; mend the header")
+            return separator, columns
+    return None
 
 
 def _records(lines: Iterator[tuple[int, str]], path: Path) -> Iterator[tuple[int, str, _Header | None]]:
@@ -113,9 +114,8 @@ def _records(lines: Iterator[tuple[int, str]], path: Path) -> Iterator[tuple[int
         if text.lstrip().startswith('{"') or (not header and (any_row or text.lstrip().startswith("{"))):
             any_row = True
             yield number, text, None
-        elif found := _Header.of(text):
+        elif found := _header(text, f"{path}, line {number}"):
             header = found
-            _check_columns(header, path, number)
         elif header:
             # A quoted cell may hold line breaks.
             while text.count('"') % 2 and (more := next(lines, None)):
@@ -134,19 +134,12 @@ def _records(lines: Iterator[tuple[int, str]], path: Path) -> Iterator[tuple[int
         log.warning("%s: lines %d to %d come before the results, and are left out", path, titles[0], titles[-1])
 
 
-def _check_columns(header: _Header, path: Path, number: int) -> None:
-    for name, field in StoredResult.model_fields.items():
-        count = header.columns.count(name)
-        if count > 1 or (count == 0 and field.is_required() and name != "ood_scores"):
-            raise UsageError(f"{path}, line {number}: needs one column called {name}, and has {count}; mend the header")
-
-
-def _from_csv(text: str, header: _Header) -> dict[str, Any]:
-    (cells,) = csv.reader(io.StringIO(text, newline=""), delimiter=header.separator, skipinitialspace=True)
+def _from_csv(text: str, separator: str, columns: list[str]) -> dict[str, Any]:
+    (cells,) = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
     cells = [cell.strip() for cell in cells]
-    if len(cells) < len(header.columns) or any(cells[len(header.columns) :]) or text.count('"') % 2:
+    if len(cells) < len(columns) or any(cells[len(columns) :]) or text.count('"') % 2:
         raise ValueError(text)
-    fields = {name: cell for name, cell in zip(header.columns, cells, strict=False) if cell}
+    fields = {name: cell for name, cell in zip(columns, cells, strict=False) if cell}
     return fields | {
         "reasons": fields["reasons"].split("|") if "reasons" in fields else [],
         "ood_scores": {name: fields[f"ood_{name}"] for name in DISTANCES if f"ood_{name}" in fields},
@@ -157,10 +150,3 @@ def _from_json(text: str) -> dict[str, Any]:
     fields = json.loads(text, object_pairs_hook=lambda pairs: {name.lower(): value for name, value in pairs})
     # The service's `/explain` wraps its result.
     return fields if "verdict" in fields else fields.get("result", fields)
-
-
-def _row(fields: dict[str, Any]) -> Row:
-    failed = fields.get("error") and not fields.get("verdict")
-    return Row(
-        str(fields["path"]) if fields.get("path") else None, None if failed else StoredResult.model_validate(fields)
-    )

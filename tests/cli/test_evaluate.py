@@ -12,7 +12,7 @@ from drawn import write_set
 from sklearn.metrics import balanced_accuracy_score, confusion_matrix, precision_score, recall_score, roc_auc_score
 
 from edge_uq.calibration.evaluation.figures import evaluate
-from edge_uq.calibration.evaluation.scoring import score
+from edge_uq.calibration.evaluation.scoring import Options, score
 from edge_uq.data.splits import Split
 
 MARKUP = "<img src=x onerror=alert(1)> $\\frac$"
@@ -48,7 +48,7 @@ def fresh(tmp_path):
 
 
 def test_the_figures_are_those_of_the_runtimes_own_answers(predictor, fresh):
-    found = evaluate(score(predictor, fresh, T=8), resamples=50)
+    found = evaluate(score(predictor, fresh, Options(T=8)))
     results = {path: predictor.predict(path, T=8) for path in sorted(fresh.glob("*/*"))}
     known = [(path.parent.name, result) for path, result in results.items() if path.parent.name != "vasc"]
     expected = {
@@ -69,13 +69,13 @@ def test_the_figures_are_those_of_the_runtimes_own_answers(predictor, fresh):
 
 
 def test_images_that_the_model_has_met_are_left_out_or_declared(predictor, run, data):
-    default = score(predictor, data, method="single")
+    default = score(predictor, data, Options(method="single"))
     assert {image.example.name for image in default.known.images} == set(run.record.split[Split.TEST])
     for left_out in ("448 of the model's train", "42 of the model's stopping", "70 of the model's calibration"):
-        assert left_out in default.notes[0]
-    everything = score(predictor, data, method="single", split=["all"], keep_samples=True)
-    assert everything.overlap == {"train": 448, "stopping": 42, "calibration": 70}
-    assert "OVERLAP" in everything.notes[0]
+        assert left_out in default.scope.notes[0]
+    everything = score(predictor, data, Options(method="single", split=["all"], keep_samples=True))
+    assert everything.scope.overlap == {"train": 448, "stopping": 42, "calibration": 70}
+    assert "OVERLAP" in everything.scope.notes[0]
     assert (everything.similarity > 0.999999).sum() >= 448
 
 
@@ -204,7 +204,7 @@ def test_the_clinicians_figures_groups_and_errors_are_those_of_the_runtime(cli, 
 
 
 def test_keeping_the_samples_changes_no_figure(predictor, fresh):
-    lean, full = (evaluate(score(predictor, fresh, keep_samples=keep), resamples=20) for keep in (False, True))
+    lean, full = (evaluate(score(predictor, fresh, Options(keep_samples=keep))) for keep in (False, True))
     assert {name: one.value for name, one in lean.metrics.items()} == pytest.approx(
         {name: one.value for name, one in full.metrics.items()}, abs=1e-4
     )
@@ -277,7 +277,7 @@ def test_a_folder_of_sets_is_grouped_by_collection(predictor, tmp_path):
         folder = write_set(tmp_path / name, {"mel": count, "nv": count}, 1000 * count)
         rows = "".join(f"{path.name},{path.parent.name}\n" for path in folder.glob("*/*"))
         (folder / "labels.csv").write_text("image,dx\n" + rows)
-    found = evaluate(score(predictor, tmp_path, by=["collection"]), resamples=20)
+    found = evaluate(score(predictor, tmp_path, Options(by=["collection"])))
     assert {name: group.images for name, group in found.by_group["collection"].items()} == {"north": 4, "south": 6}
 
 

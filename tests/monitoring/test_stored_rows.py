@@ -103,12 +103,13 @@ def test_a_last_row_that_is_cut_short_is_named(cli, results, tmp_path):
     assert "in 39 images" in finished.out and "line 40: the last row is cut short" in finished.err
 
 
-@pytest.mark.parametrize("fault", ["long cell", "deep", "binary", "table", "isic", "class", "name", "bundle"])
+@pytest.mark.parametrize("fault", ["long cell", "deep", "number", "binary", "table", "isic", "class", "name", "bundle"])
 def test_what_cannot_be_read_never_has_the_status_of_drift(cli, reference, results, tmp_path, fault):
     file, model = tmp_path / "rows", reference.bundle.folder
     text, cause = {
         "long cell": (Csv(reference.classes).header() + "x" * 200_000 + "\n", "line 2"),
         "deep": ('{"a":' + "[" * 100_000 + "\n", "line 1"),
+        "number": (written(JsonLines(), results) + "5\n", "line 41"),
         "binary": ("\0\x01\xff" * 99, "not results"),
         "table": (written(Table(["a"], reference.classes, {}), results), "--format jsonl or csv"),
         "isic": ("image,MEL,NV\na,0.5,0.5\n", "--format jsonl or csv"),

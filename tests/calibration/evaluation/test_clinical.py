@@ -7,10 +7,9 @@ from scipy import stats
 
 from edge_uq import Predictor
 from edge_uq.calibration.evaluation import clinical, gate, summary
-from edge_uq.calibration.evaluation.bootstrap import Bootstrap
-from edge_uq.calibration.evaluation.figures import evaluate
+from edge_uq.calibration.evaluation.figures import CLINICAL, evaluate
 from edge_uq.calibration.evaluation.report import render_report
-from edge_uq.calibration.evaluation.scoring import score
+from edge_uq.calibration.evaluation.scoring import Options, score
 from edge_uq.decision.thresholds import OperatingPoint, Policy
 
 # Class, lesion, label, whether it was accepted, and risk.
@@ -30,8 +29,8 @@ ROWS = [
 def figures_of(rows):
     truth, lesion, label, accepted, risk = map(np.array, zip(*rows, strict=True))
     critical = ("mel", "bcc")
-    answers = clinical.Answers(critical, truth, lesion, truth == label, accepted, np.isin(label, critical), risk)
-    return clinical.overall_figures(answers, Bootstrap(lesion, 50), 50)
+    arrays = (truth, lesion, truth == label, accepted, np.isin(label, critical), risk, np.zeros_like(accepted))
+    return clinical.overall_figures(clinical.Answers(critical, *arrays))
 
 
 def test_the_figures_by_hand():
@@ -95,7 +94,7 @@ def test_another_sensitivity_gives_what_a_bundle_with_its_thresholds_does(predic
     stricter = with_fit(risk_threshold=risk, accept_threshold=0.5)
     expected = np.mean([result.verdict == "accept" for result in stricter.predict_many(benign)])
     point = OperatingPoint(sensitivity=0.97, risk_threshold=risk, accept_threshold=0.5)
-    found = evaluate(score(with_fit(alternatives=(point,)), images), resamples=20)
+    found = evaluate(score(with_fit(alternatives=(point,)), images, Options()))
     assert list(found.by_sensitivity) == ["0.88", "0.97"]
     assert 0 < found.by_sensitivity["0.97"]["specificity"].value == expected < found.metrics["specificity"].value
     assert found.by_sensitivity["0.88"]["specificity"] == found.metrics["specificity"]
@@ -105,8 +104,8 @@ def test_another_sensitivity_gives_what_a_bundle_with_its_thresholds_does(predic
 def test_a_model_that_screens_for_nothing_has_no_clinical_figures(predictor, images, lacks):
     harmless = predictor.decision_rule.calibration.model_copy(update={"policy": Policy(critical=(), max_error=0.05)})
     changed = with_calibration(predictor, None if lacks == "no calibration" else harmless)
-    found = evaluate(scored := score(changed, images, method="single"), resamples=20)
-    assert [found.metrics[name].value for name in gate.CLINICAL] == [None] * 6
+    found = evaluate(scored := score(changed, images, Options(method="single")))
+    assert [found.metrics[name].value for name in CLINICAL] == [None] * 6
     assert not gate.check([gate.parse_requirement("npv>=0", changed)], found)[0].passed
     page = render_report(found, scored)
     assert (lacks in page, "ROC curve" in page) == (True, False)
@@ -118,7 +117,7 @@ def test_referring_every_image_meets_no_requirement_that_it_makes_perfect(predic
     rules = ["sensitivity>=0.1", "lesion_sensitivity:low>0", "cleared.mel<=0.9", "wrongly_accepted.mel<=0.9"]
 
     def outcomes(judged, rules, **changes):
-        found = evaluate(score(judged, images, against=predictor), resamples=20)
+        found = evaluate(score(judged, images, Options(against=predictor)))
         found = found.model_copy(update={"metrics": found.metrics | changes})
         return gate.check([gate.parse_requirement(rule, judged, against=predictor) for rule in rules], found)
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from drawn import blob, write_set
+from drawn import blob
 from PIL import Image
 
 from edge_uq import Predictor, UsageError
@@ -12,7 +12,7 @@ from edge_uq.calibration.evaluation import robustness
 from edge_uq.calibration.evaluation.corruptions import CORRUPTIONS, shrunk
 from edge_uq.calibration.evaluation.figures import evaluate
 from edge_uq.calibration.evaluation.report import render_report
-from edge_uq.calibration.evaluation.scoring import score
+from edge_uq.calibration.evaluation.scoring import Options, score
 from edge_uq.data.datasets import read_labelled
 from edge_uq.data.grouping import group_images
 from edge_uq.decision.thresholds import Policy
@@ -66,12 +66,8 @@ def tiny():
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    """Two of the five images that are filed as melanomas are naevi."""
-    folder = write_set(tmp_path_factory.mktemp("new"), {"mel": 3, "nv": 8}, 6000)
-    for path in sorted((folder / "nv").iterdir())[:2]:
-        path.rename(folder / "mel" / path.name)
-    return folder
+def folder(misfiled_set):
+    return misfiled_set({"mel": 3, "nv": 8}, 6000, misfiled=2)
 
 
 def test_the_rows_are_the_runtimes_own_answers_to_changed_pixels(tiny, folder):
@@ -91,8 +87,9 @@ def test_the_rows_are_the_runtimes_own_answers_to_changed_pixels(tiny, folder):
     assert rows["none"]["critical_cleared"].value > rows["swapped-3"]["critical_cleared"].value
 
 
-def test_only_the_harmless_images_are_capped_and_a_row_does_not_depend_on_the_others(tiny, folder):
-    images, options = group_images(read_labelled(folder)), {"method": "single", "max_harmless": 4, "resamples": 20}
+def test_only_the_harmless_images_are_capped_and_a_row_does_not_depend_on_the_others(tiny, folder, monkeypatch):
+    monkeypatch.setattr(robustness, "MAX_HARMLESS", 4)
+    images, options = group_images(read_labelled(folder)), {"method": "single"}
     alone, together = (robustness.measure(tiny, images, names, **options) for names in (["noise"], ["ruler", "noise"]))
     assert alone[-3:] == together[-3:]
     assert [alone[0].metrics[name].n for name in ("critical_cleared", "specificity", "flagged")] == [5, 4, 9]
@@ -104,9 +101,9 @@ def test_a_bundle_without_critical_classes_shows_what_it_accepts(folder):
     predictor = Predictor(BUNDLE, "cpu", warm_up=False)
     calibration = predictor.decision_rule.calibration.model_copy(update={"policy": Policy(critical=(), max_error=0.05)})
     predictor.decision_rule = replace(predictor.decision_rule, calibration=calibration)
-    scored = score(predictor, folder, method="single")
-    rows = robustness.measure(predictor, scored.known.images, ["grey"], method="single", resamples=20)
-    found = evaluate(scored, 20, rows)
+    scored = score(predictor, folder, Options(method="single"))
+    rows = robustness.measure(predictor, scored.known.images, ["grey"], method="single")
+    found = evaluate(scored, rows)
     assert rows[0].metrics["accepted_accuracy"] == found.metrics["accepted_accuracy"]
     assert '<th scope="col">right, of those' in render_report(found, scored)
 

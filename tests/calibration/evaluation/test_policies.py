@@ -15,7 +15,7 @@ from edge_uq import Predictor
 from edge_uq.calibration.evaluation import summary, text
 from edge_uq.calibration.evaluation.figures import evaluate
 from edge_uq.calibration.evaluation.report import render_report
-from edge_uq.calibration.evaluation.scoring import score
+from edge_uq.calibration.evaluation.scoring import Options, score
 from edge_uq.decision.thresholds import Policy, PromisedGroup
 
 
@@ -40,7 +40,7 @@ def ruling_out(predictor, fit=None, **changes):
 
 
 def evaluated(predictor, images, **options):
-    return evaluate(score(predictor, images, method="single", **options), resamples=20)
+    return evaluate(score(predictor, images, Options(method="single", **options)))
 
 
 def test_labels_balanced_decisions_and_raw_means_each_have_their_own_figures(selective, images):
@@ -88,16 +88,16 @@ def test_the_summary_says_what_accept_means_and_what_is_promised(selective, imag
 
 def test_a_bundle_that_accepts_nothing_says_so_first(selective, images):
     scarce = (PromisedGroup(classes=("mel",), lesions=7, max_cleared=None),)
-    scored = score(ruling_out(selective, {"risk_threshold": 0}, promised=scarce), images, method="single")
-    page = render_report(evaluate(scored, resamples=20), scored)
+    scored = score(ruling_out(selective, {"risk_threshold": 0}, promised=scarce), images, Options(method="single"))
+    page = render_report(evaluate(scored), scored)
     assert re.search(r"</h1>\s*<p[^>]*><b>This bundle accepts nothing[^<]*7 lesions of mel are too few", page)
 
 
 def test_an_unfit_picture_has_its_reason_and_no_diagnosis(selective, tmp_path):
     folder = write_set(tmp_path, {"mel": 1, "nv": 1}, 6000)
     Image.fromarray(blob("nv", 1) // 12).save(folder / "nv" / "dark.png")
-    scored = score(selective, folder, method="single")
-    page = html.unescape(render_report(evaluate(scored, resamples=20), scored, thumbnails=True))
+    scored = score(selective, folder, Options(method="single"))
+    page = html.unescape(render_report(evaluate(scored), scored, thumbnails=True))
     captions = dict(re.findall(r"<figcaption><i>([^<]*png)</i>(.*?)</figcaption>", page))
     assert "too dark" in captions["nv/dark.png"]
     assert [word for word in ("risk", "label") if word in captions["nv/dark.png"]] == []
