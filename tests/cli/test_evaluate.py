@@ -13,7 +13,7 @@ from sklearn.metrics import balanced_accuracy_score, confusion_matrix, precision
 
 from edge_uq.calibration.evaluation.figures import evaluate
 from edge_uq.calibration.evaluation.scoring import Options, score
-from edge_uq.data.splits import Split
+from edge_uq.names import Split
 
 MARKUP = "<img src=x onerror=alert(1)> $\\frac$"
 RELEASED = Path(__file__).parents[1] / "released/format-2/bundle"

@@ -10,8 +10,9 @@ from edge_uq.data.datasets import read_examples, read_labelled
 from edge_uq.data.grouping import group_images
 from edge_uq.data.label_files import USUAL_COLUMNS, Columns
 from edge_uq.data.metadata import read_sheets
-from edge_uq.data.splits import Split, known_splits
+from edge_uq.data.splits import known_splits
 from edge_uq.errors import DataError
+from edge_uq.names import Split
 
 CLEAN = "lesion_id,image_id,dx\nL1,007,mel\nL2,NA,nv\nL2,größe,nv\n"
 EXPECTED = [("images/007.jpg", "mel", "l1"), ("images/NA.JPG", "nv", "l2"), ("images/größe.png", "nv", "l2")]

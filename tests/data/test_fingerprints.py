@@ -10,7 +10,8 @@ from PIL import Image
 from edge_uq.data.datasets import read_labelled
 from edge_uq.data.fingerprints import FingerprintIndex, fingerprint
 from edge_uq.data.grouping import group_images
-from edge_uq.data.splits import Split, known_splits
+from edge_uq.data.splits import known_splits
+from edge_uq.names import Split
 
 FRAME = Image.fromarray(blob("nv", 1, 300)).crop((0, 37, 300, 262))
 

@@ -8,8 +8,9 @@ import pytest
 
 from edge_uq.data.datasets import Example
 from edge_uq.data.grouping import GroupedImage
-from edge_uq.data.splits import Split, make_split, select
+from edge_uq.data.splits import make_split, select
 from edge_uq.errors import DataError
+from edge_uq.names import Split
 from edge_uq.training.recipes import FINETUNE
 
 
