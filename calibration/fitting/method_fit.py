@@ -1,5 +1,6 @@
 """From one method's mean probabilities to its scaling and its thresholds. `MethodFitter.fit` lists the steps."""
 
+import decimal
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,12 +14,14 @@ from edge_uq.calibration.fitting.maker import Inheritance
 from edge_uq.calibration.fitting.scaling import Scaling, fit_scaling, held_out_rescaled
 from edge_uq.decision import quality, thresholds, uncertainty
 from edge_uq.decision.baseline import Baseline, levels
-from edge_uq.decision.thresholds import MakerScaling, MethodCalibration, OperatingPoint, Policy, PromisedGroup
+from edge_uq.decision.thresholds import Bin, MakerScaling, MethodCalibration, OperatingPoint, Policy, PromisedGroup
 from edge_uq.decision.verdict import AcceptRule, Decisions, Reasons
 from edge_uq.result import Verdict
 
 SENSITIVITIES = (0.9, 0.95, 0.98, 0.99)
 """The thresholds for these are stored too, so that `evaluate` can show what each would give."""
+# A bundle holds hundreds of calibrations as text, and no set of images settles more digits than these.
+_DIGITS = 4
 
 
 class MethodFitter:
@@ -78,6 +81,7 @@ class MethodFitter:
 
         # 2. Fit the prediction sets.
         set_thresholds = conformal.conformal_thresholds(probabilities, self._labels, self._is_critical)
+        set_thresholds = np.array([_rounded_down(threshold) for threshold in set_thresholds])
         rule = AcceptRule(self._is_critical, set_thresholds, rules_out=self._policy.rules_out)
 
         # 3. For each sensitivity, bound the share of critical lesions that are cleared; then, if asked, the error.
@@ -93,8 +97,8 @@ class MethodFitter:
         decisions = chosen.apply(probabilities, screened, barred=barred)
         confidence, right = unshifted.max(axis=1), unshifted.argmax(axis=1) == self._labels
         return MethodCalibration(
-            slope=slope,
-            offsets=tuple(offsets.tolist()),
+            slope=round(slope, _DIGITS),
+            offsets=tuple(offsets.round(_DIGITS).tolist()),
             conformal_thresholds=tuple(set_thresholds.tolist()),
             accept_threshold=chosen.accept_threshold,
             risk_threshold=chosen.risk_threshold,
@@ -107,8 +111,8 @@ class MethodFitter:
             class_limits=() if self.maker else self._class_limits(probabilities),
             maker=maker,
             ood_thresholds=measure_thresholds,
-            bins=metrics.reliability(confidence, right),
-            ece=metrics.ece(confidence, right),
+            bins=tuple(map(_rounded_bin, metrics.reliability(confidence, right))),
+            ece=round(metrics.ece(confidence, right), _DIGITS),
             accepted=int(decisions.accepted.sum()),
             accepted_wrong=int((decisions.accepted & (decisions.labels != self._labels)).sum()),
             baseline=self._baseline(mean, decisions),
@@ -151,9 +155,8 @@ class MethodFitter:
         for group in self.promised:
             if len(group.classes) == 1 and group.max_cleared is not None:
                 own = self._labels == (place := self._classes.index(group.classes[0]))
-                limits[place] = risk_control.lowest_of_each(probabilities[own, place], self._lesions[own])[
-                    group.max_cleared
-                ]
+                lowest = risk_control.lowest_of_each(probabilities[own, place], self._lesions[own])
+                limits[place] = _rounded_down(lowest[group.max_cleared])
         return tuple(limits)
 
     def _with_error_limit(
@@ -194,6 +197,15 @@ class MethodFitter:
                 "entropy": levels(entropy),
             },
         )
+
+
+def _rounded_down(threshold: float) -> float:
+    """Return a threshold with fewer digits. A lower one makes sets larger and clears fewer, so its promise holds."""
+    return float(decimal.Context(_DIGITS, decimal.ROUND_FLOOR).create_decimal(threshold))
+
+
+def _rounded_bin(exact: Bin) -> Bin:
+    return exact.model_copy(update={name: round(value, _DIGITS) for name, value in exact if value is not None})
 
 
 def prevalence_offsets(labels: Integers, is_critical: Flags, prevalence: float | None) -> Floats:

@@ -1,11 +1,13 @@
 """What a run keeps of its calibration at each precision, so that it can be exported where its images are not."""
 
+import lzma
 import os
 import zlib
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
+import safetensors.numpy
 from pydantic import TypeAdapter
 
 from edge_uq.arrays import Floats, Tensors
@@ -13,8 +15,8 @@ from edge_uq.bundle import locations
 from edge_uq.bundle.manifest import Agreement, Precision
 from edge_uq.calibration.fitting.measurement import Measurement, under
 from edge_uq.calibration.fitting.tensor_files import read_checked_tensors, write_checked_tensors
-from edge_uq.decision.thresholds import MIN_PROBABILITY
 from edge_uq.errors import BundleError
+from edge_uq.export.bundling.sample_packing import packed, unpacked
 from edge_uq.export.precision.qdq import Ranges
 from edge_uq.runtime.self_test import GoldenOutputs
 from edge_uq.sampling.methods import Method
@@ -24,8 +26,8 @@ CACHE_FILES = {
     for precision in Precision
 }
 _AGREEMENTS = TypeAdapter(dict[Method, Agreement])
-_EXACT_SAMPLES = 4
-_STEP = 1 / 16
+# Each byte is predicted from its place among four, as suits arrays of numbers.
+_COMPRESSION = [{"id": lzma.FILTER_LZMA2, "lc": 0, "lp": 2}]
 
 
 @dataclass(frozen=True)
@@ -43,24 +45,25 @@ class CalibrationCache:
 
     def write(self, path: Path) -> None:
         tensors, ranges = replace(self.measurement, features=None).tensors(), self.ranges or Ranges((), {}, {})
-        for method in self.measurement.held.samples:
-            tensors[f"log_samples/{method}"], tensors[f"more_samples/{method}"] = _packed(
-                tensors.pop(f"samples/{method}")
-            )
         groups: dict[str, Tensors] = {
             "golden": self.golden,
             "int8_limits": {name: np.array([limit]) for name, limit in ranges.limits.items()},
             "int8_means": ranges.means,
             "int8_layers": {name: np.ones(1, bool) for name in ranges.layers},
         }
+        for method in self.measurement.held.samples:
+            groups[f"packed/{method}"] = packed(tensors.pop(f"samples/{method}"))
         tensors |= {f"{group}/{name}": array for group, arrays in groups.items() for name, array in arrays.items()}
         tensors |= {"bits": np.array([ranges.weight_bits]), "stratified": np.array([self.stratified])}
         tensors["agreement"] = np.frombuffer(_AGREEMENTS.dump_json(self.agreement), np.uint8)
-        write_checked_tensors(path, tensors)
+        contents = safetensors.numpy.save({name: array.copy(order="C") for name, array in tensors.items()})
+        write_checked_tensors(path, {"xz": np.frombuffer(lzma.compress(contents, filters=_COMPRESSION), np.uint8)})
 
     @classmethod
     def read(cls, path: Path) -> "CalibrationCache":
         stored = read_checked_tensors(path)
+        if "xz" in stored:
+            stored = safetensors.numpy.load(lzma.decompress(stored["xz"].tobytes()))
         # What formats 1 to 3 lack.
         tensors: Tensors = {
             "lesions": np.arange(len(stored["labels"])),
@@ -69,7 +72,12 @@ class CalibrationCache:
             "agreement": np.frombuffer(b"{}", np.uint8),
         } | stored
         for method, logarithms in under(stored, "log_samples/").items():
-            tensors[f"samples/{method}"] = _unpacked(logarithms, stored.get(f"more_samples/{method}"))
+            if f"more_samples/{method}" in stored:
+                logarithms = _with_byte_steps(logarithms, stored[f"more_samples/{method}"])
+            tensors[f"packed/{method}/log_samples"] = logarithms
+        for method in Method:
+            if parts := under(tensors, f"packed/{method}/"):
+                tensors[f"samples/{method}"] = unpacked(parts)
         limits = {name: limit.item() for name, limit in under(tensors, "int8_limits/").items()}
         layers, means = set(under(tensors, "int8_layers/")), under(tensors, "int8_means/")
         return cls(
@@ -82,26 +90,10 @@ class CalibrationCache:
         )
 
 
-def _packed(samples: Floats) -> tuple[np.ndarray, np.ndarray]:
-    """Return the first samples as float16 logarithms, and the rest as one byte each: their steps below the largest.
-
-    A step is 6% of a probability. That is far less than one sample differs from the next, and it averages out.
-    The bytes are stored as differences from the sample before, which compress well.
-    """
-    logarithms = np.log(np.maximum(samples, MIN_PROBABILITY))
-    first, rest = logarithms[:, :_EXACT_SAMPLES], logarithms[:, _EXACT_SAMPLES:]
-    steps = np.minimum(np.rint((rest.max(axis=-1, keepdims=True) - rest) / _STEP), 255).astype(np.uint8)
-    differences = np.diff(steps, axis=1, prepend=np.uint8(0))
-    return first.astype(np.float16), np.frombuffer(zlib.compress(differences.tobytes()), np.uint8)
-
-
-def _unpacked(first: np.ndarray, rest: np.ndarray | None) -> Floats:
-    logarithms = first
-    if rest is not None:
-        differences = np.frombuffer(zlib.decompress(rest.tobytes()), np.uint8).reshape(len(first), -1, first.shape[2])
-        logarithms = np.concatenate([first, np.float32(-_STEP) * differences.cumsum(axis=1, dtype=np.uint8)], axis=1)
-    weights = np.exp(logarithms, dtype=np.float32)
-    return weights / weights.sum(axis=-1, keepdims=True)
+def _with_byte_steps(first: Floats, rest: np.ndarray) -> Floats:
+    """Return the logarithms of a shipped run that has not yet been exported in the final format 4."""
+    differences = np.frombuffer(zlib.decompress(rest.tobytes()), np.uint8).reshape(len(first), -1, first.shape[2])
+    return np.concatenate([first, differences.cumsum(axis=1, dtype=np.uint8) / np.float32(-16)], axis=1)
 
 
 Caches = dict[Precision, CalibrationCache]
