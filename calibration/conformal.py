@@ -48,12 +48,12 @@ def conformal_thresholds(probabilities: Floats, labels: Integers, critical: Flag
     Critical classes with too few images share the quantile of all their images, or else get 0, which keeps them in
     every set. Another class with too few falls back on the quantile of all non-critical images.
     """
-    own = probabilities[np.arange(len(labels)), labels]
+    of_true_class = probabilities[np.arange(len(labels)), labels]
     thresholds, scarce = np.zeros(len(critical)), np.bincount(labels, minlength=len(critical)) < MIN_CONFORMAL_IMAGES
     for label, is_critical in enumerate(critical):
-        scores = own[labels == label]
+        scores = of_true_class[labels == label]
         if scarce[label]:
-            scores = own[(critical & scarce if is_critical else ~critical)[labels]]
+            scores = of_true_class[(critical & scarce if is_critical else ~critical)[labels]]
         if len(scores) >= MIN_CONFORMAL_IMAGES:
             thresholds[label] = -upper_threshold(-scores, MISCOVERAGE)
     return thresholds

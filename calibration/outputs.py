@@ -51,11 +51,11 @@ def replay(
 ) -> list[Result]:
     """Return the results for N images' samples, their (N,) distances and their (N, ...) quality scores."""
     counts = stopping_counts(samples, rule, distances.get(CORRECTION)) if rule else [None] * len(samples)
-    taken = (own[:count] for own, count in zip(chain.from_iterable(blocks(samples)), counts, strict=True))
     results = []
-    for image, own in enumerate(taken):
+    for image, drawn in enumerate(chain.from_iterable(blocks(samples))):
         scores = {name: values[image] for name, values in distances.items()}
-        results.append(decision_rule.result(method, own, scores, quality_scores[image], adaptive=bool(rule)))
+        taken = drawn[: counts[image]]
+        results.append(decision_rule.result(method, taken, scores, quality_scores[image], adaptive=bool(rule)))
     return results
 
 
@@ -72,7 +72,7 @@ def run_dataset(
 ) -> DatasetOutputs:
     """Return every image's outputs. With an `artefact`, the network sees each image after it."""
     spec, count = sampler.manifest.input, len(examples)
-    together = sampler.images_at_once(max(methods, key=lambda m: m.varies_views, default=Method.SINGLE), samples)
+    together = sampler.images_at_once(max(methods, key=lambda one: one.varies_views, default=Method.SINGLE), samples)
 
     def run_group(start: int) -> list[tuple[ImageOutputs, Floats]]:
         images = [load_input_image(example.path, spec) for example in examples[start : start + together]]

@@ -49,13 +49,15 @@ def _export(runs: Sequence[Run], options: ExportOptions, track: ProgressCallback
         options.check_images(images, first.classes)
     normalisations = {one.input_spec.normalisation for one in masked}
     normalisation = normalisations.pop() if len(normalisations) == 1 else None
-    all_bsm = all(run.record.recipe.loss == "bsm" for run in runs)
+    served = [method, *method.contains]
+    if all(run.record.recipe.loss == "bsm" for run in runs):
+        served.append(Method.BSM)
     model = Model(
         members=list(map(_member, runs, masked)),
         classes=first.classes,
         input=first.recipe.input_spec.model_copy(update={"normalisation": normalisation}),
         views=first.recipe.views,
-        methods=tuple(dict.fromkeys([method, *method.contains, *[Method.BSM] * all_bsm])),
+        methods=tuple(dict.fromkeys(served)),
         seen=_seen(runs),
         artefacts=all(run.record.recipe.artefacts for run in runs),
     )
@@ -82,11 +84,11 @@ def _find_images(run: Run, options: ExportOptions, track: ProgressCallback) -> C
     columns = record.columns if options.columns == USUAL_COLUMNS else options.columns
     images, data = group_images(read_collections(sets, columns), track), ", ".join(map(str, sets))
     numbers = class_numbers([image.example for image in images], record.classes)
-    met = known_splits(images, record.seen)
-    own = [image for image, number, split in zip(images, numbers, met, strict=True) if number >= 0 and split]
+    recorded = known_splits(images, record.seen)
+    of_run = [image for image, number, split in zip(images, numbers, recorded, strict=True) if number >= 0 and split]
     found = {}
     for split in (Split.TRAIN, Split.CALIBRATION):
-        found[split], expected = select(own, split, record.seen).images, len(record.split[split])
+        found[split], expected = select(of_run, split, record.seen).images, len(record.split[split])
         if not found[split]:
             raise DataError(f"{data}: holds none of the run's {expected} {split} images; point --data at them")
         if len(found[split]) < expected:
@@ -95,7 +97,7 @@ def _find_images(run: Run, options: ExportOptions, track: ProgressCallback) -> C
 
 
 def _check_runs(runs: Sequence[Run], method: Method) -> None:
-    first = runs[0].record
+    first, weights = runs[0].record, [run.record.weights_sha256 for run in runs]
     for position, run in enumerate(runs):
         record = run.record
         if method is Method.BSM and record.recipe.loss != "bsm":
@@ -114,9 +116,7 @@ def _check_runs(runs: Sequence[Run], method: Method) -> None:
                 f"{run.folder} and {runs[0].folder} differ in {' and '.join(differing)}; "
                 "train an ensemble's members on the same data and recipe, each with its own --seed"
             )
-        if record.weights_sha256 and any(
-            other.record.weights_sha256 == record.weights_sha256 for other in runs[:position]
-        ):
+        if record.weights_sha256 and record.weights_sha256 in weights[:position]:
             raise UsageError(f"{run.folder}: the same weights twice would look like agreement; use another --seed")
 
 

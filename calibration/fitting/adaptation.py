@@ -9,8 +9,8 @@ from scipy import optimize, special, stats
 
 from edge_uq.arrays import Flags, Floats, Integers
 from edge_uq.calibration import metrics
-from edge_uq.calibration.fitting.maker import scarce_classes
 from edge_uq.calibration.fitting.measurement import Measurement
+from edge_uq.calibration.fitting.promises import scarce_classes
 from edge_uq.calibration.fitting.scaling import folds_by_lesion
 from edge_uq.calibration.samples import summarise
 from edge_uq.decision.correction import CORRECTION, Correction

@@ -3,26 +3,30 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from edge_uq.arrays import Floats
 from edge_uq.calibration import conformal
 from edge_uq.calibration.fitting.early_stopping import risk_rule
-from edge_uq.calibration.fitting.maker import Inheritance
 from edge_uq.calibration.fitting.measurement import CalibrationOutputs
 from edge_uq.calibration.fitting.method_fit import MethodFitter
 from edge_uq.calibration.fitting.parzen import parzen_threshold
-from edge_uq.calibration.fitting.screening import distance_levels, fit_screening
-from edge_uq.calibration.samples import Samples, Summary, running_means, summarise, thinned
+from edge_uq.calibration.fitting.promises import Promises
+from edge_uq.calibration.fitting.screening import Screening, distance_levels, fit_screening
+from edge_uq.calibration.samples import Samples, running_means, summarise, thinned
 from edge_uq.decision.correction import CORRECTION
 from edge_uq.decision.ood_scores import OOD_SCORES
-from edge_uq.decision.thresholds import Calibration, MethodCalibration, Policy, calibrated, risk
-from edge_uq.decision.verdict import deciding_thresholds, ood_reasons
-from edge_uq.sampling.methods import Method
+from edge_uq.decision.thresholds import Calibration, MakerScaling, MethodCalibration, Policy, calibrated, risk
+from edge_uq.decision.verdict import deciding_thresholds, method_calibration, ood_reasons
+from edge_uq.sampling.methods import MAX_T, Method
 from edge_uq.sampling.stopping import StoppingRule
 
 log = logging.getLogger(__name__)
+
+Taken = int | StoppingRule
+"""How many samples of each image count: T, or as many as a rule takes."""
 
 
 @dataclass(frozen=True)
@@ -45,56 +49,98 @@ def fit_calibration(
 
     `earlier` is that of the bundle which is calibrated again.
     """
-    site = None
-    if earlier and earlier.by_method.keys() >= held.samples.keys():
-        site = Inheritance(earlier, held.labels, held.lesions, classes, policy)
-    fitter, correction = MethodFitter(held.labels, held.lesions, classes, policy, site), held.distances.get(CORRECTION)
+    inherited = earlier if earlier and earlier.by_method.keys() >= held.samples.keys() else None
+    promises = Promises(held.labels, held.lesions, classes, policy, inherited)
+    fitter, correction = MethodFitter(promises), held.distances.get(CORRECTION)
     screening = fit_screening(held, policy, earlier)
     always_screened = screening.reasons(held)
     thinned_samples = {method: thinned(samples) for method, samples in held.samples.items()}
 
-    def fit(method: Method, taken: int | StoppingRule, mean: Floats) -> MethodCalibration:
-        measures = measure_thresholds(summarise(thinned_samples[method], taken), method, taken, field)
+    def fit(method: Method, taken: Taken, mean: Floats) -> MethodCalibration:
+        measures = _measure_thresholds(thinned_samples[method], method, taken, field)
         screened = always_screened
         if field:
             deciding = deciding_thresholds({}, measures, field.measure)
             screened = screened | ood_reasons(summarise(held.samples[method], taken, correction).scores, deciding)
-        maker = site.scaling(method, taken if isinstance(taken, int) else None) if site else None
+        maker = _maker_scaling(inherited, method, taken) if inherited else None
         return fitter.fit(mean, screened, measures, correction, maker)
 
     def fit_each_count(method: Method, samples: Samples) -> tuple[MethodCalibration, ...]:
         wanted = nested_counts(method, samples)
-        means = enumerate(running_means(samples), 1)
-        return tuple(fit(method, count, mean) for count, mean in means if count in wanted)
+        return tuple(fit(method, T, mean) for T, mean in enumerate(running_means(samples), 1) if T in wanted)
 
-    by_method = {method: fit_each_count(method, samples) for method, samples in held.samples.items()}
     calibration = Calibration(
-        policy=policy,
-        calibrated_labels=True,
         class_counts=tuple(np.bincount(held.labels, minlength=len(classes)).tolist()),
-        distance_thresholds=screening.distance_thresholds,
-        distance_levels=distance_levels(held),
-        distance_images=len(held.labels),
-        ood_measure=field.measure if field else None,
-        by_method=by_method,
-        quality_thresholds=screening.quality_thresholds,
+        by_method={method: fit_each_count(method, samples) for method, samples in held.samples.items()},
         lesions=len(np.unique(held.lesions)),
-        promised=tuple(fitter.promised),
-        maker=fitter.maker,
+        promised=tuple(promises.promised),
+        maker=promises.maker,
+        **_label_free_fields(held, screening, policy, field),
     )
     # Dropout's samples share one backbone pass, so stopping early would save nothing.
     if not (viewed := [method for method in held.samples if method.varies_views]):
         return calibration
-    networks = held.samples[Method.SINGLE].shape[1] if Method.SINGLE in held.samples else 1
-    rule = StoppingRule.up_to(min(held.samples[method].shape[1] for method in viewed), networks)
-    pilot = at_last_checkpoint(by_method[viewed[0]], rule)
-    if policy.rules_out and pilot.risk_threshold:
-        samples, is_critical = held.samples[viewed[0]][:, : rule.checkpoints[-1]], policy.is_critical(classes)
-        probabilities, _ = calibrated(samples.mean(axis=1), correction, calibration, pilot, classes)
-        low_risk = risk(probabilities, is_critical) < pilot.risk_threshold
-        rule = risk_rule(samples, networks, pilot, is_critical, float(low_risk.mean()), correction)
+    rule = _stopping_rule(held, viewed, calibration, classes)
     adaptive = {method: fit(method, rule, summarise(held.samples[method], rule, correction).mean) for method in viewed}
     return calibration.model_copy(update={"stopping": rule, "adaptive": adaptive})
+
+
+def refit_without_labels(
+    earlier: Calibration, held: CalibrationOutputs, policy: Policy, field: UnlabelledSamples | None
+) -> Calibration:
+    """Return the earlier calibration with the thresholds of the checks and the OOD scores fitted to a new camera."""
+
+    def refit(fitted: MethodCalibration, samples: Floats, method: Method, taken: Taken) -> MethodCalibration:
+        measures = _measure_thresholds(samples, method, taken, field)
+        return fitted.model_copy(update={"ood_thresholds": measures, "baseline": None})
+
+    by_method, adaptive = {}, {}
+    for method, each_count in earlier.by_method.items():
+        samples = thinned(held.samples[method])
+        pairs = zip(each_count, nested_counts(method, samples), strict=False)
+        by_method[method] = tuple(refit(fitted, samples, method, T) for fitted, T in pairs)
+        if earlier.stopping and method in earlier.adaptive:
+            adaptive[method] = refit(earlier.adaptive[method], samples, method, earlier.stopping)
+    fields = _label_free_fields(held, fit_screening(held, policy, earlier), policy, field)
+    return earlier.model_copy(update=fields | {"by_method": by_method, "adaptive": adaptive, "new_camera": True})
+
+
+def _label_free_fields(
+    held: CalibrationOutputs, screening: Screening, policy: Policy, field: UnlabelledSamples | None
+) -> dict[str, Any]:
+    return {
+        "policy": policy,
+        "quality_thresholds": screening.quality_thresholds,
+        "distance_thresholds": screening.distance_thresholds,
+        "distance_levels": distance_levels(held),
+        "distance_images": len(held.labels),
+        "ood_measure": field.measure if field else None,
+    }
+
+
+def _stopping_rule(
+    held: CalibrationOutputs, viewed: list[Method], calibration: Calibration, classes: Sequence[str]
+) -> StoppingRule:
+    """Return a rule that settles the side of the risk threshold, where that alone decides, or else the class."""
+    networks = held.samples[Method.SINGLE].shape[1] if Method.SINGLE in held.samples else 1
+    rule = StoppingRule.up_to(min(held.samples[method].shape[1] for method in viewed), networks)
+    pilot, policy = at_last_checkpoint(calibration.by_method[viewed[0]], rule), calibration.policy
+    if not (policy.rules_out and pilot.risk_threshold):
+        return rule
+    samples, correction = held.samples[viewed[0]][:, : rule.checkpoints[-1]], held.distances.get(CORRECTION)
+    probabilities, _ = calibrated(samples.mean(axis=1), correction, calibration, pilot, classes)
+    is_critical = policy.is_critical(classes)
+    low_risk = risk(probabilities, is_critical) < pilot.risk_threshold
+    return risk_rule(samples, networks, pilot, is_critical, float(low_risk.mean()), correction)
+
+
+def _maker_scaling(earlier: Calibration, method: Method, taken: Taken) -> MakerScaling:
+    """Return the first maker's scaling and limits for this method, at this T or adaptive."""
+    T = taken if isinstance(taken, int) else None
+    if T is None and method not in earlier.adaptive:
+        T = MAX_T
+    fitted, _ = method_calibration(earlier, method, T)
+    return fitted.maker or MakerScaling(slope=fitted.slope, offsets=fitted.offsets, class_limits=fitted.class_limits)
 
 
 def at_last_checkpoint(by_samples: Sequence[MethodCalibration], rule: StoppingRule) -> MethodCalibration:
@@ -106,11 +152,11 @@ def nested_counts(method: Method, samples: Samples) -> range:
     return range(1 if method.is_sampled else samples.shape[1], samples.shape[1] + 1)
 
 
-def measure_thresholds(
-    summary: Summary, method: Method, taken: int | StoppingRule, field: UnlabelledSamples | None
+def _measure_thresholds(
+    samples: Floats, method: Method, taken: Taken, field: UnlabelledSamples | None
 ) -> dict[str, float]:
     """Return the thresholds of the uncertainty measures."""
-    scores = summary.scores
+    scores = summarise(samples, taken).scores
     found = {name: conformal.upper_threshold(values, OOD_SCORES[name].false_alarms) for name, values in scores.items()}
     if field:
         in_field = summarise(field.samples[method], taken).scores

@@ -94,7 +94,7 @@ def _critical_classes(classes: Sequence[str], critical: Sequence[str] | None) ->
         found = tuple(name for name in classes if _sounds_malignant(name))
         strange = [name for name in classes if name not in found and not _HARMLESS_NAME.fullmatch(_words(name))]
         if strange or not found:
-            doubt = f"It is not known whether these are harmless: {format_names(strange, 20)}. " * bool(strange)
+            doubt = f"It is not known whether these are harmless: {format_names(strange, 20)}. " if strange else ""
             raise UsageError(
                 f"which of {format_names(classes, 20)} must never be missed? {doubt}"
                 "Name each with --critical, or give --critical none"

@@ -4,46 +4,35 @@ import logging
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
-from itertools import repeat
 from pathlib import Path
 from typing import Literal
 
 from edge_uq.bundle.manifest import VariantName, check_version
 from edge_uq.bundle.store import Bundle, check_replaceable
 from edge_uq.calibration.fitting.adaptation import adapted
-from edge_uq.calibration.fitting.fit import (
-    UnlabelledSamples,
-    fit_calibration,
-    measure_thresholds,
-    nested_counts,
-)
+from edge_uq.calibration.fitting.advice import report_outlook, report_support
+from edge_uq.calibration.fitting.fit import UnlabelledSamples, fit_calibration, refit_without_labels
 from edge_uq.calibration.fitting.measurement import (
     CalibrationImages,
-    CalibrationOutputs,
     measure,
     of_known_classes,
     read_rejects,
     select_held_out,
 )
-from edge_uq.calibration.fitting.outlook import report_outlook
 from edge_uq.calibration.fitting.policy import PolicyOptions
 from edge_uq.calibration.fitting.sample_cache import measure_once
-from edge_uq.calibration.fitting.screening import distance_levels, fit_screening, report_screening
-from edge_uq.calibration.fitting.support import report_support
+from edge_uq.calibration.fitting.screening import report_screening
 from edge_uq.calibration.outputs import run_dataset
-from edge_uq.calibration.samples import summarise, thinned
 from edge_uq.data.datasets import read_examples, read_unlabelled
 from edge_uq.data.grouping import group_images
 from edge_uq.data.label_files import USUAL_COLUMNS, Columns
-from edge_uq.data.splits import Split, SplitFingerprints
+from edge_uq.data.splits import Split
 from edge_uq.decision.ood_scores import MEASURES
-from edge_uq.decision.thresholds import Calibration, MethodCalibration, Policy
 from edge_uq.errors import UsageError
 from edge_uq.progress import ProgressCallback, silent
 from edge_uq.runtime.registry import BACKENDS, BackendName, candidates, open_first
 from edge_uq.runtime.sampler import Sampler
-from edge_uq.sampling.methods import DEFAULT_T, Method, check_samples
-from edge_uq.sampling.stopping import StoppingRule
+from edge_uq.sampling.methods import DEFAULT_T, check_samples
 from edge_uq.storage import atomic_folder
 
 log = logging.getLogger(__name__)
@@ -85,7 +74,7 @@ def calibrate(
     old, _ = bundle.calibration(backends[0])
     examples = read_unlabelled(data) if unlabelled else read_examples(data, columns)
     labelled = bool(examples[0].label)
-    methods = list(dict.fromkeys(method.calibration_key for method in bundle.manifest.methods))
+    methods = list(bundle.manifest.methods[0].contains)
     asked = PolicyOptions(critical, max_error, sensitivity, prevalence, no_check)
     if labelled:
         policy = (asked.over(old.policy) if old else asked).policy(classes)
@@ -107,36 +96,36 @@ def calibrate(
     if labelled:
         images = of_known_classes(images, classes, data, ", or give --unlabelled")
     images = select_held_out(images, seen, data)
+    fingerprints = [image.fingerprint.hex() for image in (*images, *field_images)]
     if labelled:
         report_support(CalibrationImages(images), classes, policy, old)
-    prints = [image.fingerprint.hex() for image in (*images, *field_images)]
-    if not labelled:
-        prints += seen.get(Split.CALIBRATION, [])
+    else:
+        fingerprints += seen.get(Split.CALIBRATION, [])
         log.warning(
             "no labels: `ood` will fit this camera, and every image is referred until you calibrate with labels"
         )
+    seen[Split.CALIBRATION] = list(dict.fromkeys(fingerprints))
 
     def calibrated(sampler: Sampler, target: Bundle) -> Bundle:
-        earlier, kept = sampler.bundle.calibration(sampler.backend)
+        earlier, earlier_distances = sampler.bundle.calibration(sampler.backend)
         if not (labelled or earlier):
             return target
         # No signature covers the cache of samples.
         take_samples = measure if bundle.trusted else measure_once
-        measured = take_samples(sampler, CalibrationImages(images, (), rejects), methods, T, track, kept)
+        measured = take_samples(sampler, CalibrationImages(images, (), rejects), methods, T, track, earlier_distances)
         is_shown = target.manifest.suffix == bundle.for_backend(backends[0]).manifest.suffix
         if labelled and adapt:
             measured = adapted(measured, classes, policy, report=is_shown)
         held, distances = measured.held, measured.distances
-        if kept and not labelled:
-            distances = replace(distances, correction=kept.correction)
+        if earlier_distances and not labelled:
+            distances = replace(distances, correction=earlier_distances.correction)
         field = None
         if parzen:
-            outputs = run_dataset(
-                sampler, [image.example for image in field_images], methods, T, track, "Sampling field images"
-            )
+            field_examples = [image.example for image in field_images]
+            outputs = run_dataset(sampler, field_examples, methods, T, track, "Sampling field images")
             field = UnlabelledSamples(outputs.samples, parzen_measure)
         if earlier and not labelled:
-            calibration = _with_new_thresholds(earlier, policy, held, field)
+            calibration = refit_without_labels(earlier, held, policy, field)
         else:
             calibration = fit_calibration(held, classes, policy, field, earlier)
         if is_shown:
@@ -152,7 +141,7 @@ def calibrate(
             # Closed before the bundle is replaced: Windows cannot remove a file that is open.
             with closing(open_first(bundle.variant(name), able)) as sampler:
                 copy = copy.with_variant(name, calibrated(sampler, copy.variant(name)))
-        sealed = copy.changed(version=bundle_version).seal(_calibrated_on(seen, prints))
+        sealed = copy.changed(version=bundle_version).seal(seen)
     return Bundle(out, sealed.manifest)
 
 
@@ -168,36 +157,3 @@ def _backends_by_variant(bundle: Bundle, backends: list[BackendName]) -> dict[Va
                 "without the `cpu` extra, the %s graphs are not calibrated, and refer every image", name or "cpu"
             )
     return found
-
-
-def _with_new_thresholds(
-    old: Calibration, policy: Policy, held: CalibrationOutputs, field: UnlabelledSamples | None
-) -> Calibration:
-    samples = {method: thinned(own) for method, own in held.samples.items()}
-
-    def refitted(fitted: MethodCalibration, method: Method, taken: int | StoppingRule) -> MethodCalibration:
-        found = measure_thresholds(summarise(samples[method], taken), method, taken, field)
-        return fitted.model_copy(update={"ood_thresholds": found, "baseline": None})
-
-    screening = fit_screening(held, policy, old)
-    changes = {
-        "policy": policy,
-        "by_method": {
-            method: tuple(map(refitted, fitted, repeat(method), nested_counts(method, samples[method])))
-            for method, fitted in old.by_method.items()
-        },
-        "adaptive": {
-            method: refitted(one, method, old.stopping) for method, one in old.adaptive.items() if old.stopping
-        },
-        "distance_thresholds": screening.distance_thresholds,
-        "distance_levels": distance_levels(held),
-        "distance_images": len(held.labels),
-        "ood_measure": field.measure if field else None,
-        "quality_thresholds": screening.quality_thresholds,
-        "new_camera": True,
-    }
-    return old.model_copy(update=changes)
-
-
-def _calibrated_on(seen: SplitFingerprints, prints: list[str]) -> SplitFingerprints:
-    return seen | {Split.CALIBRATION: list(dict.fromkeys(prints))}

@@ -24,13 +24,14 @@ def fit_scaling(probabilities: Floats, labels: Integers, start: Scaling | None =
         kept = np.argsort(labels, kind="stable")[np.linspace(0, len(labels) - 1, _MAX_IMAGES).astype(int)]
         probabilities, labels = probabilities[kept], labels[kept]
     logs = np.log(np.maximum(probabilities, thresholds.MIN_PROBABILITY))
-    own = np.eye(classes)[labels]
+    truth = np.eye(classes)[labels]
     unchanged = np.r_[1.0, np.zeros(classes)]
     stiffness = np.r_[_SLOPE_DEVIATION, np.full(classes, _OFFSET_DEVIATION)] ** -2.0
 
     def loss(at: Floats) -> float:
         logits = at[0] * logs + at[1:]
-        return np.logaddexp.reduce(logits, axis=1).sum() - (own * logits).sum() + stiffness @ (at - unchanged) ** 2 / 2
+        prior = stiffness @ (at - unchanged) ** 2 / 2
+        return np.logaddexp.reduce(logits, axis=1).sum() - (truth * logits).sum() + prior
 
     # The loss is convex, and an export fits some 1,800 of these: Newton's method needs about six steps for each.
     at = unchanged if start is None else np.r_[start]
@@ -38,7 +39,8 @@ def fit_scaling(probabilities: Floats, labels: Integers, start: Scaling | None =
     for _ in range(50):
         rescaled = thresholds.rescale(probabilities, at[0], at[1:])
         centred = logs - (rescaled * logs).sum(axis=1, keepdims=True)
-        gradient = np.r_[((rescaled - own) * logs).sum(), (rescaled - own).sum(axis=0)] + stiffness * (at - unchanged)
+        errors = rescaled - truth
+        gradient = np.r_[(errors * logs).sum(), errors.sum(axis=0)] + stiffness * (at - unchanged)
         hessian = np.diag(stiffness + np.r_[(rescaled * centred**2).sum(), rescaled.sum(axis=0)])
         hessian[0, 1:] = hessian[1:, 0] = (rescaled * centred).sum(axis=0)
         hessian[1:, 1:] -= rescaled.T @ rescaled
@@ -53,17 +55,17 @@ def fit_scaling(probabilities: Floats, labels: Integers, start: Scaling | None =
 
 def folds_by_lesion(labels: Integers, lesions: Integers, count: int) -> Integers:
     """Return (N,): a fold for each image. A lesion's images share one, and each class is spread over all."""
-    _, first, own = np.unique(lesions, return_index=True, return_inverse=True)
+    _, first, lesion_of = np.unique(lesions, return_index=True, return_inverse=True)
     fold = np.empty(len(first), int)
     fold[np.argsort(labels[first], kind="stable")] = np.arange(len(first)) % count
-    return fold[own]
+    return fold[lesion_of]
 
 
 def held_out_rescaled(probabilities: Floats, labels: Integers, lesions: Integers, start: Scaling) -> Floats:
     """Return (N, classes): each image's probabilities, rescaled by a fit to the other four fifths of the lesions."""
     fold = folds_by_lesion(labels, lesions, _FOLDS)
     rescaled = np.empty(probabilities.shape)
-    for held in (fold == number for number in np.unique(fold)):
-        scaling = fit_scaling(probabilities[~held], labels[~held], start)
-        rescaled[held] = thresholds.rescale(probabilities[held], *scaling)
+    for judged in (fold == number for number in np.unique(fold)):
+        scaling = fit_scaling(probabilities[~judged], labels[~judged], start)
+        rescaled[judged] = thresholds.rescale(probabilities[judged], *scaling)
     return rescaled

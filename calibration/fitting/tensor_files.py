@@ -4,10 +4,10 @@ import hashlib
 from pathlib import Path
 
 import numpy as np
-from safetensors import SafetensorError
+import safetensors.numpy
 
 from edge_uq.arrays import Tensors
-from edge_uq.bundle.store import read_tensors, write_tensors
+from edge_uq.bundle.store import write_tensors
 from edge_uq.errors import BundleError
 from edge_uq.storage import atomic_file
 
@@ -20,8 +20,8 @@ def write_checked_tensors(path: Path, tensors: Tensors) -> None:
 def read_checked_tensors(path: Path) -> Tensors:
     damaged = BundleError(f"{path}: damaged; copy the run again, or export with --data to measure it afresh")
     try:
-        tensors = read_tensors(path)
-    except SafetensorError as error:
+        tensors = safetensors.numpy.load(path.read_bytes())
+    except safetensors.SafetensorError as error:
         raise damaged from error
     if bytes(tensors.pop("sha256", b"")) != _checksum(tensors):
         raise damaged

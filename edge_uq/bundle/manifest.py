@@ -8,7 +8,7 @@ from typing import Annotated, Any, Final, Literal
 
 from pydantic import Field, StringConstraints, computed_field, model_validator
 
-from edge_uq.class_titles import usual_title
+from edge_uq.bundle.versions import upgraded_manifest
 from edge_uq.errors import BundleError, UsageError
 from edge_uq.imaging.input_spec import InputSpec
 from edge_uq.sampling.masks import MaskSpec
@@ -44,8 +44,8 @@ class Network(FrozenModel):
     masks: tuple[MaskSpec, ...]
     head_size: int = Field(default=1, ge=1)
     """The values in the head's largest tensor, for one sample."""
-    int8_weight_bits: int | None = 8
-    """How many bits any INT8 weights take; formats 2 and 3 took eight. On some CPUs, sums of those overflow."""
+    int8_weight_bits: int | None = None
+    """How many bits any INT8 weights take. With eight, their sums overflow on some CPUs."""
     provenance: dict[str, str | int | float]
 
     @property
@@ -68,7 +68,7 @@ class Agreement(FrozenModel):
     """Of a critical class."""
     error_bounds: tuple[float, float] | None = None
     """The upper bound on the share of critical lesions that are wrongly accepted: by FP32, and by this precision under
-    FP32's thresholds. Format 3 gave each its own thresholds."""
+    FP32's thresholds."""
 
     def __str__(self) -> str:
         critical = f"{self.newly_wrongly_accepted} of a critical class became wrongly accepted"
@@ -150,12 +150,12 @@ class Manifest(Variant):
     methods: tuple[Method, ...] = Field(min_length=1)
     """Those that the bundle serves; the first is its default."""
     classes: tuple[str, ...] = Field(min_length=2)
-    class_titles: dict[str, str] = Field(default_factory=dict)
+    class_titles: dict[str, str]
     """Each class's name in words."""
     input: InputSpec
     views: ViewRanges
-    stratified: bool = False
-    """Whether every eight samples in a row spread their views and masks evenly. Formats 1 to 3 keep their own."""
+    stratified: bool
+    """Whether every eight samples in a row spread their views and masks evenly."""
     artefacts: bool = False
     """Whether it was trained with casts, round fields, rulers and ink. Its OOD distances then forgive them."""
     variants: dict[VariantName, Variant] = Field(default_factory=dict)
@@ -175,8 +175,8 @@ class Manifest(Variant):
         return Identity(name=self.name, version=self.version, sha256=self.sha256)
 
     def title(self, name: str) -> str:
-        """Return a class's name in words. Formats 1 to 3 store none."""
-        return self.class_titles.get(name) or usual_title(name)
+        """Return a class's name in words."""
+        return self.class_titles.get(name) or name
 
     def check_method(self, method: Method | str | None) -> Method:
         """Return the method, or the bundle's default for None. Raises UsageError for one that it does not serve."""
@@ -186,12 +186,10 @@ class Manifest(Variant):
 
     @model_validator(mode="before")
     @classmethod
-    def _input_from_size(cls, fields: Any) -> Any:
-        """Formats 1 and 2 store only `size`, the side of a centre square."""
-        if not isinstance(fields, dict) or "size" not in fields:
-            return fields
-        rest = {name: value for name, value in fields.items() if name != "size"}
-        return {"input": {"height": fields["size"], "width": fields["size"]}} | rest
+    def _as_today(cls, stored: Any) -> Any:
+        fields = upgraded_manifest(stored)
+        # The size is stored, but computed again from the input.
+        return {name: value for name, value in fields.items() if name != "size"} if isinstance(fields, dict) else fields
 
     @model_validator(mode="after")
     def _lists_what_it_names(self) -> "Manifest":

@@ -24,6 +24,7 @@ from edge_uq.bundle.manifest import (
     write_manifest,
 )
 from edge_uq.bundle.signatures import Trust, signature_path, trusted_keys, verify
+from edge_uq.bundle.versions import upgraded_calibration
 from edge_uq.data.splits import Split, SplitFingerprints
 from edge_uq.decision.ood_scores import Distances
 from edge_uq.decision.thresholds import Calibration
@@ -129,13 +130,12 @@ class Bundle:
     @functools.cached_property
     def calibrations(self) -> dict[str, tuple[Calibration, Distances]]:
         """By the back end that measured them."""
-        return {
-            backend: (
-                Calibration.model_validate_json(self.read(files.thresholds)),
-                Distances.from_tensors(self.tensors(files.distances)),
-            )
-            for backend, files in self.manifest.calibrations.items()
-        }
+        found = {}
+        for backend, files in self.manifest.calibrations.items():
+            text = upgraded_calibration(self.read(files.thresholds), self.manifest.format_version)
+            distances = Distances.from_tensors(self.tensors(files.distances))
+            found[backend] = Calibration.model_validate_json(text), distances
+        return found
 
     def calibration(self, backend: str, build: str | None = None) -> tuple[Calibration, Distances] | tuple[None, None]:
         """Return the calibration measured on this back end and build or else, marked as inherited, another.
@@ -190,13 +190,13 @@ def manifest_contents(folder: Path) -> bytes:
     return (folder / MANIFEST_FILE).read_bytes()
 
 
-def read_tensors(path: Path) -> Tensors:
-    return safetensors.numpy.load(path.read_bytes())
+def tensor_bytes(tensors: Tensors) -> bytes:
+    # safetensors stores an array's memory as it lies, whatever its strides.
+    return safetensors.numpy.save({name: array.copy(order="C") for name, array in tensors.items()})
 
 
 def write_tensors(path: Path, tensors: Tensors) -> None:
-    # safetensors stores an array's memory as it lies, whatever its strides.
-    path.write_bytes(safetensors.numpy.save({name: array.copy(order="C") for name, array in tensors.items()}))
+    path.write_bytes(tensor_bytes(tensors))
 
 
 def check_replaceable(out: Path) -> None:

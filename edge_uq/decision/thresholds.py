@@ -79,7 +79,7 @@ class MethodCalibration(FrozenModel):
     """
     maker: MakerScaling | None = None
     baseline: Baseline | None = None
-    """For `monitor`. Formats 1 and 2 have none, nor has a calibration whose last images had no labels."""
+    """For `monitor`. A calibration whose last images had no labels has none."""
 
 
 class Policy(FrozenModel):
@@ -88,7 +88,7 @@ class Policy(FrozenModel):
     max_error: float | None = None
     """Of the accepted answers, the share whose label may be wrong. Without one, the policy rules out."""
     sensitivity: float | None = None
-    """Of a critical class's lesions, the share that must not be cleared. Formats 1 and 2 promise none."""
+    """Of a critical class's lesions, the share that must not be cleared. None promises nothing."""
     prevalence: float | None = None
     """The critical share of the lesions where the model is used. None is the calibration images' own."""
     disabled_checks: tuple[Reason, ...] = ()
@@ -123,21 +123,21 @@ class Calibration(FrozenModel):
     new_camera: bool = False
     """The OOD part was refitted on a camera whose labels the rest has never seen."""
     policy: Policy
-    calibrated_labels: bool = False
-    """The label is the likeliest class after scaling. In formats 1 to 3 it is the likeliest before."""
+    calibrated_labels: bool = True
+    """Whether the label is the likeliest class after scaling, or the likeliest before."""
     class_counts: tuple[int, ...]
     distance_thresholds: Annotated[dict[str, float], stored_as("distance_limits")]
     ood_measure: str | None = None
     """The uncertainty measure that sets `ood` beside the distances, after a Parzen-window fit."""
     by_method: Annotated[dict[Method, tuple[MethodCalibration, ...]], stored_as("procedures")]
-    """For each method, T = 1, 2, 3 and so on; `single` has one entry."""
+    """For each method, T = 1, 2, 3 and so on, since a promise holds only at the T that it was fitted for."""
     stopping: StoppingRule | None = None
     adaptive: dict[Method, MethodCalibration] = Field(default_factory=dict)
     """For the methods that vary the views: the calibration of what `stopping` gives."""
     quality_thresholds: Annotated[dict[str, float], stored_as("quality_limits")] = Field(default_factory=dict)
     """By the names of `quality.CHECKS`."""
     lesions: int | None = None
-    """The number of separate lesions behind both limits. Formats 1 and 2 counted images."""
+    """The number of separate lesions behind both limits; None where images were counted instead."""
     promised: tuple[PromisedGroup, ...] = ()
     maker: Maker | None = None
     """In a calibration on a site's images: what is kept of the one that the bundle was exported with."""
@@ -146,6 +146,10 @@ class Calibration(FrozenModel):
     """With `distance_levels`, how each distance was distributed over how many images, for `monitor`."""
     build: str | None = None
     """The TensorRT engine that was measured."""
+
+    def of_method(self, method: Method) -> tuple[MethodCalibration, ...]:
+        """Return a method's calibration for each T, or none. This is where `bsm` becomes the one pass that it is."""
+        return self.by_method.get(method.calibration_key, ())
 
     def class_shares(self, classes: Sequence[str]) -> Floats:
         """Return (classes,): how common the calibrated probabilities take each class to be."""
@@ -191,23 +195,30 @@ def calibrated(
     mean: Floats, correction: Floats | None, calibration: Calibration, fitted: MethodCalibration, classes: Sequence[str]
 ) -> Calibrated:
     """Return the calibrated probabilities for the (..., classes) mean of the samples, and any site's correction."""
-    offsets = np.array(fitted.offsets)
-    own = rescale(mean, fitted.slope, offsets if correction is None else offsets + fitted.slope * correction)
-    if not (calibration.maker and fitted.maker):
-        return Calibrated(own, np.zeros(mean.shape[:-1], bool))
-    makers = rescale(mean, fitted.maker.slope, np.array(fitted.maker.offsets))
-    probabilities = joined(own, makers, np.isin(classes, calibration.maker.kept))
-    return Calibrated(
-        rescale(probabilities, 1, np.array(calibration.maker.prevalence_offsets)),
-        np.asarray((makers >= maker_limits(calibration.promised, fitted.maker, classes)).any(axis=-1)),
-    )
+    offsets, maker = np.array(fitted.offsets), calibration.maker
+    scaled = rescale(mean, fitted.slope, offsets if correction is None else offsets + fitted.slope * correction)
+    probabilities, barred = with_makers(scaled, mean, maker, fitted.maker, calibration.promised, classes)
+    if maker:
+        probabilities = rescale(probabilities, 1, np.array(maker.prevalence_offsets))
+    return Calibrated(probabilities, barred)
 
 
-def joined(own: Floats, makers: Floats, kept: Flags) -> Floats:
-    """Return the maker's probabilities for the `kept` classes. The others share the rest as the site's own do."""
-    others = np.where(kept, 0, own + MIN_PROBABILITY)
+def with_makers(
+    scaled: Floats,
+    mean: Floats,
+    maker: Maker | None,
+    scaling: MakerScaling | None,
+    promised: Sequence[PromisedGroup],
+    classes: Sequence[str],
+) -> Calibrated:
+    """Give the classes that a site lacks the maker's probabilities. The others share the rest as in `scaled`."""
+    if not (maker and scaling):
+        return Calibrated(scaled, np.zeros(mean.shape[:-1], bool))
+    makers, kept = rescale(mean, scaling.slope, np.array(scaling.offsets)), np.isin(classes, maker.kept)
+    others = np.where(kept, 0, scaled + MIN_PROBABILITY)
     rest = np.where(kept, 0, makers).sum(axis=-1, keepdims=True)
-    return np.where(kept, makers, rest * others / np.maximum(others.sum(axis=-1, keepdims=True), MIN_PROBABILITY))
+    joined = np.where(kept, makers, rest * others / np.maximum(others.sum(axis=-1, keepdims=True), MIN_PROBABILITY))
+    return Calibrated(joined, np.asarray((makers >= maker_limits(promised, scaling, classes)).any(axis=-1)))
 
 
 def maker_limits(promised: Sequence[PromisedGroup], maker: MakerScaling, classes: Sequence[str]) -> Floats:

@@ -44,7 +44,7 @@ class Method(StrEnum):
 
     @property
     def contains(self) -> tuple["Method", ...]:
-        """The calibration keys of the methods that an export of this method serves."""
+        """The methods that an export of this one calibrates, itself first. BSM is calibrated as `single`."""
         within = (Method.DROPOUT, Method.TTA) if self is Method.BOTH else ()
         return (self, *within, Method.SINGLE) if self.is_sampled else (Method.SINGLE,)
 

@@ -2,7 +2,6 @@
 
 import lzma
 import os
-import zlib
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -10,9 +9,11 @@ import numpy as np
 import safetensors.numpy
 from pydantic import TypeAdapter
 
-from edge_uq.arrays import Floats, Tensors
+from edge_uq.arrays import Tensors
 from edge_uq.bundle import locations
 from edge_uq.bundle.manifest import Agreement, Precision
+from edge_uq.bundle.store import tensor_bytes
+from edge_uq.bundle.versions import upgraded_samples
 from edge_uq.calibration.fitting.measurement import Measurement, under
 from edge_uq.calibration.fitting.tensor_files import read_checked_tensors, write_checked_tensors
 from edge_uq.errors import BundleError
@@ -41,7 +42,7 @@ class CalibrationCache:
     ranges: Ranges | None = None
     """For INT8."""
     knows_lesions: bool = True
-    """Formats 1 and 2 did not keep them, so each image counts as a lesion of its own."""
+    """Otherwise each image counts as a lesion of its own."""
 
     def write(self, path: Path) -> None:
         tensors, ranges = replace(self.measurement, features=None).tensors(), self.ranges or Ranges((), {}, {})
@@ -56,25 +57,16 @@ class CalibrationCache:
         tensors |= {f"{group}/{name}": array for group, arrays in groups.items() for name, array in arrays.items()}
         tensors |= {"bits": np.array([ranges.weight_bits]), "stratified": np.array([self.stratified])}
         tensors["agreement"] = np.frombuffer(_AGREEMENTS.dump_json(self.agreement), np.uint8)
-        contents = safetensors.numpy.save({name: array.copy(order="C") for name, array in tensors.items()})
-        write_checked_tensors(path, {"xz": np.frombuffer(lzma.compress(contents, filters=_COMPRESSION), np.uint8)})
+        compressed = lzma.compress(tensor_bytes(tensors), filters=_COMPRESSION)
+        write_checked_tensors(path, {"xz": np.frombuffer(compressed, np.uint8)})
 
     @classmethod
     def read(cls, path: Path) -> "CalibrationCache":
         stored = read_checked_tensors(path)
         if "xz" in stored:
-            stored = safetensors.numpy.load(lzma.decompress(stored["xz"].tobytes()))
-        # What formats 1 to 3 lack.
-        tensors: Tensors = {
-            "lesions": np.arange(len(stored["labels"])),
-            "bits": np.array([8]),
-            "stratified": np.array([False]),
-            "agreement": np.frombuffer(b"{}", np.uint8),
-        } | stored
-        for method, logarithms in under(stored, "log_samples/").items():
-            if f"more_samples/{method}" in stored:
-                logarithms = _with_byte_steps(logarithms, stored[f"more_samples/{method}"])
-            tensors[f"packed/{method}/log_samples"] = logarithms
+            tensors = safetensors.numpy.load(lzma.decompress(stored["xz"].tobytes()))
+        else:
+            tensors = upgraded_samples(stored)
         for method in Method:
             if parts := under(tensors, f"packed/{method}/"):
                 tensors[f"samples/{method}"] = unpacked(parts)
@@ -86,14 +78,8 @@ class CalibrationCache:
             tensors["stratified"].item(),
             _AGREEMENTS.validate_json(bytes(tensors["agreement"])),
             Ranges(layers, limits, means, tensors["bits"].item()) if limits else None,
-            "lesions" in stored,
+            knows_lesions="lesions_unknown" not in tensors,
         )
-
-
-def _with_byte_steps(first: Floats, rest: np.ndarray) -> Floats:
-    """Return the logarithms of a shipped run that has not yet been exported in the final format 4."""
-    differences = np.frombuffer(zlib.decompress(rest.tobytes()), np.uint8).reshape(len(first), -1, first.shape[2])
-    return np.concatenate([first, differences.cumsum(axis=1, dtype=np.uint8) / np.float32(-16)], axis=1)
 
 
 Caches = dict[Precision, CalibrationCache]

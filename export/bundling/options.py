@@ -7,9 +7,9 @@ from typing import Literal
 
 from edge_uq.bundle.manifest import Precision, check_version
 from edge_uq.bundle.store import check_replaceable
+from edge_uq.calibration.fitting.advice import report_support
 from edge_uq.calibration.fitting.measurement import CalibrationImages
 from edge_uq.calibration.fitting.policy import PolicyOptions
-from edge_uq.calibration.fitting.support import report_support
 from edge_uq.data.label_files import USUAL_COLUMNS, Columns
 from edge_uq.decision.thresholds import Policy
 from edge_uq.errors import ExportError, UsageError
@@ -40,9 +40,8 @@ class ExportOptions:
     bundle_version: str | None = None
 
     def policy(self, classes: Sequence[str]) -> Policy:
-        return PolicyOptions(self.critical, self.max_error, self.sensitivity, self.prevalence, self.no_check).policy(
-            classes
-        )
+        asked = PolicyOptions(self.critical, self.max_error, self.sensitivity, self.prevalence, self.no_check)
+        return asked.policy(classes)
 
     def backends(self) -> list[BackendName]:
         """Return the back ends to try. The first that works runs the calibration."""
@@ -68,11 +67,11 @@ class ExportOptions:
             raise UsageError("--reject needs usable images to tell those pictures from; give --data")
         if self.precision is None or self.precision is Precision.FP32:
             return
-        held, needed = len(images.held_out) if images else 0, agreement.min_images(self.precision)
-        if images is None or held < needed:
+        count, needed = len(images.held_out) if images else 0, agreement.min_images(self.precision)
+        if images is None or count < needed:
             raise ExportError(
                 f"{self.precision} is refused: too few images to tell whether it keeps FP32's answers, "
-                f"{held} held-out images against the {needed} that it takes; "
+                f"{count} held-out images against the {needed} that it takes; "
                 "point --data at enough labelled images, or export with --precision fp32"
             )
         if self.precision is Precision.INT8 and not images.train:

@@ -12,9 +12,9 @@ import onnx
 
 from edge_uq.bundle.manifest import Precision, VariantName
 from edge_uq.bundle.store import Bundle
+from edge_uq.calibration.fitting.advice import report_outlook
 from edge_uq.calibration.fitting.fit import fit_calibration
 from edge_uq.calibration.fitting.measurement import CalibrationImages, read_rejects
-from edge_uq.calibration.fitting.outlook import report_outlook
 from edge_uq.calibration.fitting.sample_cache import measure_once
 from edge_uq.calibration.fitting.screening import report_screening
 from edge_uq.calibration.outputs import run_dataset
@@ -55,20 +55,21 @@ def write_bundle(
 
     `options.out` is replaced only once the new bundle is whole and has passed its gate.
     """
+    precision, stored = options.precision or Precision.FP32, stored or {}
     if images:
         images = replace(images, rejects=read_rejects(options.reject, track))
-    elif stored:
+    elif cache := stored.get(precision):
         # The run's samples hold only for the views and masks that they were drawn with.
-        cache = stored.get(options.precision or Precision.FP32)
-        model = replace(model, stratified=cache.stratified) if cache else model
+        model = replace(model, stratified=cache.stratified)
     with atomic_folder(options.out) as draft:
-        export = _Export(model, options, images, stored or {}, track, draft)
+        export = _Export(model, options, images, stored, track, draft)
         write = {Precision.FP32: export.in_fp32, Precision.FP16: export.in_fp16, Precision.INT8: export.in_int8}
-        main = write[options.precision or Precision.FP32]()
+        main = write[precision]()
         main.bundle.changed(version=options.bundle_version).seal(model.seen)
     if main.cache:
         held, calibration = main.for_gate()
         if images:
+            export.measured[precision] = main.cache
             report_screening(held, images.held_out, calibration, None)
         report_outlook(held, calibration, model.classes)
     return export.measured
@@ -77,7 +78,7 @@ def write_bundle(
 @dataclass(frozen=True)
 class _Calibrated:
     bundle: Bundle
-    cache: CalibrationCache | None
+    cache: CalibrationCache | None = None
     """What its calibration was fitted to; None if it has none."""
     calibration: Calibration | None = None
 
@@ -99,73 +100,66 @@ class _Export:
     measured: Caches = field(default_factory=dict)
 
     def in_fp32(self) -> _Calibrated:
-        return self._exact(self.draft, self.options.backends())
+        return self._calibrate(self._write(self.model, Precision.FP32), self.options.backends())
 
     def in_fp16(self) -> _Calibrated:
+        """The FP32 graphs, and those that round on a CPU as FP16 does on a GPU, serve only the checks."""
         scratch, backends = self.draft / ".scratch", self.options.backends()
         halves = list(map(fp16.to_half, self._folded))
-        bundle = self._write(self._with_graphs(halves), self.draft, Precision.FP16)
-        emulated = self._write(self._with_graphs(list(map(fp16.emulating, halves))), scratch, Precision.FP16)
-        exact = self._exact(scratch, backends, "-exact", calibrated=self.images is not None)
+        bundle = self._write(self._with_graphs(halves), Precision.FP16)
+        emulated = self._write(self._with_graphs(list(map(fp16.emulating, halves))), Precision.FP16, "", scratch)
+        exact = _Calibrated(self._write(self.model, Precision.FP32, "-exact", scratch))
+        if self.images:
+            exact = self._calibrate(exact.bundle, backends)
         set_self_test_limits(bundle, emulated, exact.bundle)
         lower = self._calibrate(bundle, backends)
-        judged = lower
-        if self.images and not any(BACKENDS[BackendName(name)].on_gpu for name in lower.bundle.manifest.calibrations):
-            judged = self._with_samples_of(emulated, lower)
-        bundle = self._gated(lower, exact, judged)
+        on_gpu = any(BACKENDS[BackendName(name)].on_gpu for name in lower.bundle.manifest.calibrations)
+        gated = self._gated(lower, exact, None if on_gpu else emulated)
         shutil.rmtree(scratch)
-        return replace(lower, bundle=bundle)
+        return gated
 
     def in_int8(self) -> _Calibrated:
         """The CPU gets INT8, and GPUs get FP32. TensorRT gets INT8 of its own only in an export for it."""
         asked, cpu = self.options.backends(), [BackendName.CPU]
-        exact = self._exact(self.draft, cpu if self.options.for_tensorrt else asked, GPU_SUFFIX)
+        for_gpu = self._write(self.model, Precision.FP32, GPU_SUFFIX)
+        exact = self._calibrate(for_gpu, cpu if self.options.for_tensorrt else asked)
+
+        def gated(model: Model, suffix: str, backends: list[BackendName]) -> _Calibrated:
+            bundle = self._write(model, Precision.INT8, suffix)
+            set_self_test_limits(bundle, bundle, exact.bundle)
+            return self._gated(self._calibrate(bundle, backends), exact)
+
         ranges = self._int8_ranges()
-        graphs = list(map(qdq.for_cpu, self._folded, ranges))
-        bundle = self._write(self._with_graphs(graphs, ranges), self.draft, Precision.INT8)
-        set_self_test_limits(bundle, bundle, exact.bundle)
-        lower = self._calibrate(bundle, cpu)
-        bundle = self._gated(lower, exact, ranges=ranges[0]).with_variant(VariantName.GPU, exact.bundle)
-        if not self.options.for_tensorrt:
-            return replace(lower, bundle=bundle)
-        symmetric = self._with_graphs(list(map(qdq.for_tensorrt, self._folded, ranges)), ranges, bits=8)
-        own = self._write(symmetric, self.draft, Precision.INT8, "-tensorrt")
-        set_self_test_limits(own, own, exact.bundle)
-        gated = self._gated(self._calibrate(own, asked), exact, kept=False)
-        return replace(lower, bundle=bundle.with_variant(VariantName.TENSORRT, gated))
+        lower = gated(self._with_graphs(list(map(qdq.for_cpu, self._folded, ranges)), ranges), "", cpu)
+        assert lower.cache
+        bundle = lower.bundle.with_variant(VariantName.GPU, exact.bundle)
+        if self.options.for_tensorrt:
+            symmetric = self._with_graphs(list(map(qdq.for_tensorrt, self._folded, ranges)), ranges, bits=8)
+            bundle = bundle.with_variant(VariantName.TENSORRT, gated(symmetric, "-tensorrt", asked).bundle)
+        return replace(lower, bundle=bundle, cache=replace(lower.cache, ranges=ranges[0]))
 
     @cached_property
     def _folded(self) -> list[onnx.GraphProto]:
         return [folded(member.graph) for member in self.model.members]
 
-    def _write(self, model: Model, folder: Path, precision: Precision, suffix: str = "") -> Bundle:
-        return write_variant(model, self.options.out.resolve().name, folder, precision, suffix)
+    def _write(self, model: Model, precision: Precision, suffix: str = "", folder: Path | None = None) -> Bundle:
+        return write_variant(model, self.options.out.resolve().name, folder or self.draft, precision, suffix)
 
     def _with_graphs(
         self, graphs: Sequence[onnx.GraphProto], ranges: Sequence[qdq.Ranges] = (), bits: int | None = None
     ) -> Model:
         """Return the model with these graphs of a lower precision, which the original's logits do not hold for."""
-        members = [
-            replace(one, graph=graph, logits=None) for one, graph in zip(self.model.members, graphs, strict=True)
-        ]
-        for number, own in enumerate(ranges):
-            convolutions = sum(node.op_type == "Conv" for node in graphs[number].node)
-            layers = f"{len(own.layers)} of {convolutions} convolutions"
-            log.info("in INT8: %s", layers)
-            provenance = members[number].provenance | {"int8": layers}
-            members[number] = replace(members[number], provenance=provenance, int8_weight_bits=bits or own.weight_bits)
+        members = []
+        for number, (member, graph) in enumerate(zip(self.model.members, graphs, strict=True)):
+            member = replace(member, graph=graph, logits=None)
+            if ranges:
+                convolutions = sum(node.op_type == "Conv" for node in graph.node)
+                layers = f"{len(ranges[number].layers)} of {convolutions} convolutions"
+                log.info("in INT8: %s", layers)
+                provenance = member.provenance | {"int8": layers}
+                member = replace(member, provenance=provenance, int8_weight_bits=bits or ranges[number].weight_bits)
+            members.append(member)
         return replace(self.model, members=members)
-
-    def _exact(
-        self, folder: Path, backends: list[BackendName], suffix: str = "", calibrated: bool = True
-    ) -> _Calibrated:
-        bundle = self._write(self.model, folder, Precision.FP32, suffix)
-        if not calibrated:
-            return _Calibrated(bundle, None)
-        exact = self._calibrate(bundle, backends)
-        if self.images and exact.cache:
-            self.measured[Precision.FP32] = exact.cache
-        return exact
 
     def _int8_ranges(self) -> list[qdq.Ranges]:
         """Return each network's ranges. They come from training images, so those that a run has kept still serve."""
@@ -194,12 +188,14 @@ class _Export:
             log.warning(
                 "no calibration images: this bundle refers every image; give --data, or run `edge-uq calibrate`"
             )
-            return _Calibrated(bundle, None)
+            return _Calibrated(bundle)
         policy = self.options.policy(model.classes)
         calibration = fit_calibration(cache.measurement.held, model.classes, policy)
         lesions = calibration.lesions if cache.knows_lesions else None
         facts = {"inherited": not self.images, "build": sampler.build, "lesions": lesions}
         calibration = calibration.model_copy(update=facts)
+        if self.images and bundle.manifest.precision is Precision.FP32:
+            self.measured[Precision.FP32] = cache
         bundle = bundle.with_calibration(sampler.backend, calibration, cache.measurement.distances)
         return _Calibrated(bundle, cache, calibration)
 
@@ -219,33 +215,23 @@ class _Export:
             log.warning("the run's samples do not say which images show one lesion, so each counts as one; give --data")
         return replace(stored, measurement=stored.measurement.of_methods(methods, self.options.T))
 
-    def _with_samples_of(self, emulated: Bundle, lower: _Calibrated) -> _Calibrated:
-        """A CPU computes FP16 in float32, so the gate there needs the samples of a graph that rounds as a GPU does."""
-        assert self.images and lower.cache
-        examples, held = [image.example for image in self.images.held_out], lower.cache.measurement.held
-        stopping = lower.for_gate().calibration.stopping
-        T = stopping.checkpoints[-1] if stopping else self.options.T
-        with closing(open_cpu_unchecked(emulated)) as sampler:
-            samples = run_dataset(sampler, examples, list(held.samples), T, self.track, "Rounding to float16").samples
-        measurement = replace(lower.cache.measurement, held=replace(held, samples=samples))
-        return replace(lower, cache=replace(lower.cache, measurement=measurement))
+    def _gated(self, lower: _Calibrated, exact: _Calibrated, emulated: Bundle | None = None) -> _Calibrated:
+        """Return the lower precision with its gate's figures: those of the run's own gate, where there are no images.
 
-    def _gated(
-        self,
-        lower: _Calibrated,
-        exact: _Calibrated,
-        judged: _Calibrated | None = None,
-        ranges: qdq.Ranges | None = None,
-        kept: bool = True,
-    ) -> Bundle:
-        """Return the lower precision with its gate's figures. If `kept`, the run keeps them with its samples."""
+        A CPU computes FP16 in float32, so the gate there judges the samples of `emulated`, which rounds as a GPU does.
+        """
         assert lower.cache
-        precision = lower.bundle.manifest.precision
         if not self.images:
             served = self.model.methods[0].contains
-            return lower.bundle.changed(agreement={m: one for m, one in lower.cache.agreement.items() if m in served})
-        found = agreement.compare(exact.for_gate(), (judged or lower).for_gate(), self.model.classes)
-        agreement.check(found, precision)
-        if kept:
-            self.measured[precision] = replace(lower.cache, agreement=found, ranges=ranges)
-        return lower.bundle.changed(agreement=found)
+            found = {method: figures for method, figures in lower.cache.agreement.items() if method in served}
+        else:
+            outputs, calibration = lower.for_gate()
+            if emulated:
+                examples = [image.example for image in self.images.held_out]
+                T = calibration.stopping.checkpoints[-1] if calibration.stopping else self.options.T
+                with closing(open_cpu_unchecked(emulated)) as sampler:
+                    drawn = run_dataset(sampler, examples, list(outputs.samples), T, self.track, "Rounding to float16")
+                outputs = replace(outputs, samples=drawn.samples)
+            found = agreement.compare(exact.for_gate(), agreement.Calibrated(outputs, calibration), self.model.classes)
+            agreement.check(found, lower.bundle.manifest.precision)
+        return replace(lower, bundle=lower.bundle.changed(agreement=found), cache=replace(lower.cache, agreement=found))

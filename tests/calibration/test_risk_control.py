@@ -10,6 +10,7 @@ from edge_uq.calibration.fitting import fit
 from edge_uq.calibration.fitting.measurement import CalibrationOutputs
 from edge_uq.calibration.fitting.method_fit import MethodFitter
 from edge_uq.calibration.fitting.policy import make_policy
+from edge_uq.calibration.fitting.promises import Promises
 from edge_uq.calibration.fitting.screening import Screening
 from edge_uq.decision import thresholds
 from edge_uq.decision.verdict import AcceptRule
@@ -54,7 +55,7 @@ def test_a_higher_sensitivity_never_clears_more_by_pooling_a_hard_class_with_an_
     logits = 8 * np.eye(5)[labels]
     logits[labels == 2, 4] = np.linspace(0, 16, 120)
     policy = make_policy(classes, classes[:4], max_error=0.2)
-    fitter = MethodFitter(labels, np.arange(len(labels)), classes, policy)
+    fitter = MethodFitter(Promises(labels, np.arange(len(labels)), classes, policy))
     fitted = fitter.fit(special.softmax(logits, axis=1), {}, {})
     found = {point.sensitivity: point.risk_threshold for point in fitted.alternatives}
     assert 0 < found[0.99] <= found[0.98] < fitted.risk_threshold < found[0.9]
@@ -102,7 +103,7 @@ def test_the_sensitivity_holds_in_nine_calibrations_of_ten_whatever_the_prevalen
     fields = {1: clinic(rng, 20_000, photographs), 3: clinic(rng, 8_000, photographs, [0.3, 0.36, 0.34])}
     for _ in range(200):
         probabilities, labels, lesions = clinic(rng, 1000, photographs)
-        fitted = MethodFitter(labels, lesions, CLASSES, POLICY).fit(probabilities, {}, {})
+        fitted = MethodFitter(Promises(labels, lesions, CLASSES, POLICY)).fit(probabilities, {}, {})
         for times, (probabilities, labels, _) in fields.items():
             cleared = decided(fitted, probabilities).accepted
             by_any_photograph = [cleared[labels == label].reshape(-1, photographs).any(axis=1) for label in (0, 1)]
@@ -111,7 +112,7 @@ def test_the_sensitivity_holds_in_nine_calibrations_of_ten_whatever_the_prevalen
     for shares in missed.values():
         assert_broken_in_at_most_a_tenth([share > 0.05 for share in shares])
     # The limit is what binds, and it is not kept by clearing nothing.
-    assert np.mean(missed[1]) > 0.015
+    assert np.mean(missed[1]) > 0.02
     assert np.mean(cleared_naevi) > 0.3
 
 
@@ -123,7 +124,7 @@ def test_the_error_limit_holds_in_nine_calibrations_of_ten(photographs, critical
     field, truth, _ = clinic(rng, 15_000)
     for _ in range(200):
         probabilities, labels, lesions = clinic(rng, 1000, photographs)
-        fitted = MethodFitter(labels, lesions, CLASSES, policy).fit(probabilities, {}, {})
+        fitted = MethodFitter(Promises(labels, lesions, CLASSES, policy)).fit(probabilities, {}, {})
         errors.append(error_rate(decided(fitted, field, policy), truth))
     assert_broken_in_at_most_a_tenth([error > policy.max_error for error in errors])
     assert np.median(errors) > 0.4 * policy.max_error
@@ -135,7 +136,7 @@ def test_the_error_limit_holds_where_each_patients_first_file_is_of_the_easiest_
     for _ in range(100):
         probabilities, labels, _ = clinic(rng, 1500, prevalence=[0.3, 0.3, 0.4])
         by_folder, patients = np.argsort(labels, kind="stable"), np.arange(1500) // 4
-        fitter = MethodFitter(labels[by_folder], patients[by_folder], CLASSES, policy)
+        fitter = MethodFitter(Promises(labels[by_folder], patients[by_folder], CLASSES, policy))
         errors.append(error_rate(decided(fitter.fit(probabilities[by_folder], {}, {}), field, policy), truth))
     assert_broken_in_at_most_a_tenth([error > 0.05 for error in errors])
     assert np.median(errors) > 0.015
@@ -148,7 +149,7 @@ def test_a_prevalence_makes_the_risk_true_for_a_clinic_with_few_cancers_and_keep
         for count, shares in ((4000, [0.2, 0.2, 0.6]), (40_000, [0.015, 0.015, 0.97]))
     )
     plain, shifted = (
-        decided(MethodFitter(labels, lesions, CLASSES, policy).fit(probabilities, {}, {}), field)
+        decided(MethodFitter(Promises(labels, lesions, CLASSES, policy)).fit(probabilities, {}, {}), field)
         for policy in (POLICY, make_policy(CLASSES, ["bcc", "mel"], prevalence=0.03))
     )
     assert plain.risk.mean() > 0.1
@@ -173,13 +174,8 @@ def test_the_whole_procedure_keeps_its_promises_with_adaptive_sampling_screening
     # Only the adaptive calibration is judged. Each smaller T would be fitted in the same way, at 32 times the cost.
     monkeypatch.setattr(fit, "nested_counts", lambda method, samples: range(32, 33))
     monkeypatch.setattr(fit, "at_last_checkpoint", lambda fitted, rule: fitted[-1])
-    rng, policy, broken, samples, cleared = (
-        np.random.default_rng(0),
-        make_policy(CLASSES, ["bcc", "mel"], max_error),
-        [],
-        [],
-        [],
-    )
+    rng, policy = np.random.default_rng(0), make_policy(CLASSES, ["bcc", "mel"], max_error)
+    broken, samples, cleared = [], [], []
     field = patients(rng, 4000)
     means = np.cumsum(field.samples[Method.TTA], axis=1) / np.arange(1, 33)[:, None]
     for _ in range(60):

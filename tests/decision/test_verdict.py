@@ -25,6 +25,7 @@ PROCEDURE = MethodCalibration(
 CALIBRATION = Calibration(
     policy=Policy(critical=("mel",), max_error=0.05),
     class_counts=(50, 50, 50),
+    calibrated_labels=False,
     distance_thresholds={"lesion": 1, "image": 1},
     by_method={Method.SINGLE: (PROCEDURE,)},
 )

@@ -4,6 +4,10 @@ import numpy as np
 import pytest
 from scipy import special
 
+from edge_uq import Method
+from edge_uq.calibration.fitting.fit import fit_calibration
+from edge_uq.calibration.fitting.measurement import CalibrationOutputs
+from edge_uq.calibration.fitting.policy import make_policy
 from edge_uq.decision.uncertainty import variance
 from edge_uq.export.bundling.sample_packing import packed, unpacked
 
@@ -35,3 +39,17 @@ def test_a_value_takes_under_four_bits():
 def test_a_few_samples_with_a_zero_among_them_are_kept(count):
     samples = np.tile(np.float32([0, 0.25, 0.75]), (2, count, 1))
     assert unpacked(packed(samples)) == pytest.approx(samples, abs=3e-3)
+
+
+def test_packed_samples_give_the_same_risk_threshold_at_every_t():
+    samples, classes = drawn(1.5, 0.7, samples=24), list("abcde")
+    labels = (samples.mean(axis=1).cumsum(axis=1) < np.random.default_rng(1).random((300, 1))).sum(axis=1)
+
+    def risk_thresholds(samples):
+        held = CalibrationOutputs({Method.DROPOUT: samples}, labels, np.arange(300), {})
+        calibration = fit_calibration(held, classes, make_policy(classes, ["a"], sensitivity=0.9))
+        return [fitted.risk_threshold for fitted in calibration.of_method(Method.DROPOUT)]
+
+    expected = risk_thresholds(samples)
+    assert min(expected) > 0
+    assert risk_thresholds(unpacked(packed(samples))) == pytest.approx(expected, rel=0.03)
