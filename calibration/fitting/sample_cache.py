@@ -61,7 +61,7 @@ def _key(
         facts += [sha256(bundle.folder / name) for name in (network.backbone, network.head, network.weights)]
         facts.append(network.masks)
     for listed in (images.held_out, images.train):
-        facts.append([(sha256(image.example.path), image.example.label) for image in listed])
+        facts.append([(sha256(one.example.path), one.example.label, one.example.collection) for one in listed])
     facts.append([[sha256(example.path) for example in listed] for listed in images.rejects])
     facts.append(earlier.check.biases.tolist() if earlier and earlier.check else None)
     return hashlib.sha256(repr([*facts, images.lesions().tolist()]).encode()).hexdigest()[:32]
