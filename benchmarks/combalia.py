@@ -14,8 +14,8 @@ from edge_uq.arrays import Floats, Integers
 from edge_uq.calibration import metrics
 from edge_uq.calibration.evaluation import charts, figures
 from edge_uq.calibration.fitting.parzen import parzen_threshold
-from edge_uq.data.splits import Split
 from edge_uq.decision.ood_scores import MEASURES, uncertainty_scores
+from edge_uq.names import Split
 
 METHODS = ("dropout", "tta", "both")
 PAPER_TABLE1 = {"single": 0.74, "dropout": 0.73, "tta": 0.76, "both": 0.76}

@@ -12,7 +12,7 @@ from edge_uq import Method, Predictor, Verdict
 from edge_uq.arrays import Integers
 from edge_uq.calibration import metrics
 from edge_uq.calibration.evaluation.bootstrap import Bootstrap
-from edge_uq.calibration.evaluation.scoring import ScoredSets, score
+from edge_uq.calibration.evaluation.scoring import Options, ScoredSets, score
 
 LOWER_IS_BETTER = ("ECE", "raw ECE", "raw NLL", "melanomas accepted under another label")
 
@@ -50,7 +50,7 @@ def main() -> None:
     parser.add_argument("--T", type=int, default=16)
     arguments = parser.parse_args()
     old, new = (
-        score(Predictor(path), arguments.data, T=arguments.T, split=["stopping", "calibration"], with_similarity=False)
+        score(Predictor(path), arguments.data, Options(T=arguments.T, split=["stopping", "calibration"]))
         for path in (arguments.old, arguments.new)
     )
     if old.known.images != new.known.images:

@@ -13,9 +13,9 @@ from sklearn.metrics import roc_auc_score
 
 from edge_uq.calibration.fitting.scaling import fit_scaling
 from edge_uq.data.datasets import class_numbers, read_labelled
-from edge_uq.data.splits import Split
 from edge_uq.decision.thresholds import rescale
 from edge_uq.imaging.loading import load_input_image
+from edge_uq.names import Split
 from edge_uq.training.runs import Run
 from edge_uq.views import DIMENSIONS, make_views, plain_view, render, with_symmetries_in_turn
 

@@ -16,8 +16,8 @@ from sampled_runs import Images, Model, study_arguments
 from edge_uq.arrays import Floats, Integers
 from edge_uq.calibration import metrics
 from edge_uq.calibration.evaluation import charts, figures
-from edge_uq.data.splits import Split
 from edge_uq.decision.uncertainty import entropy
+from edge_uq.names import Split
 from edge_uq.training.pipeline import training_labels
 from edge_uq.training.recipes import GE, Recipe
 from edge_uq.training.runs import DOUBTS_FILE

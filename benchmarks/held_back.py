@@ -5,7 +5,8 @@ from pathlib import Path
 from edge_uq import Predictor
 from edge_uq.data.datasets import read_labelled
 from edge_uq.data.grouping import GroupedImage, group_images
-from edge_uq.data.splits import Split, known_splits
+from edge_uq.data.splits import known_splits
+from edge_uq.names import Split
 
 
 def by_split(data: Path, predictor: Predictor) -> dict[Split, list[GroupedImage]]:

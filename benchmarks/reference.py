@@ -17,9 +17,9 @@ from edge_uq.calibration.evaluation.bootstrap import Bootstrap, Estimate
 from edge_uq.calibration.fitting.recalibrate import calibrate
 from edge_uq.data.datasets import read_labelled
 from edge_uq.data.grouping import GroupedImage, group_images
-from edge_uq.data.safe_csv import csv_line
-from edge_uq.data.splits import Split
 from edge_uq.folders import find_images
+from edge_uq.names import Split
+from edge_uq.safe_csv import csv_line
 
 CANCERS = ("akiec", "bcc", "mel", "scc")
 PARTS = ("collections", "elsewhere", "left-out")

@@ -21,9 +21,9 @@ from edge_uq.calibration.fitting.measurement import CalibrationOutputs
 from edge_uq.calibration.fitting.screening import Screening
 from edge_uq.calibration.outputs import run_dataset
 from edge_uq.data.datasets import class_numbers
-from edge_uq.data.splits import Split
 from edge_uq.decision import thresholds
 from edge_uq.decision.verdict import AcceptRule
+from edge_uq.names import Split
 from edge_uq.progress import silent
 
 T = 32

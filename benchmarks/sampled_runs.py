@@ -16,8 +16,8 @@ from edge_uq.calibration.evaluation import charts
 from edge_uq.calibration.evaluation.bootstrap import Bootstrap
 from edge_uq.data.datasets import class_numbers, read_labelled
 from edge_uq.data.grouping import GroupedImage, group_images
-from edge_uq.data.splits import Split
 from edge_uq.export.dropout.masked_network import MaskedNetwork
+from edge_uq.names import Split
 from edge_uq.progress import silent
 from edge_uq.sampling.masks import draw_masks
 from edge_uq.storage import atomic_file

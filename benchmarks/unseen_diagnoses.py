@@ -13,8 +13,8 @@ from scipy import special
 from edge_uq.arrays import Floats
 from edge_uq.calibration import metrics
 from edge_uq.calibration.fitting.ood import fit_mahalanobis
-from edge_uq.data.splits import Split
 from edge_uq.decision.mahalanobis import unit_length
+from edge_uq.names import Split
 
 BASELINE, SQUARED = "Mahalanobis", "Mahalanobis, squared features"
 _NEIGHBOUR = 20

@@ -11,7 +11,6 @@ from edge_uq.cli.output import console
 from edge_uq.decision.ood_scores import MEASURES
 from edge_uq.runtime.registry import BackendName
 from edge_uq.sampling.methods import DEFAULT_T
-from edge_uq.storage import only_writer
 
 
 def calibrate(
@@ -44,26 +43,25 @@ def calibrate(
 
     model = model or locations.default_bundle()
     console.log.info("calibrating %s", model)
-    with only_writer(out):
-        bundle = recalibrate.calibrate(
-            data,
-            model,
-            out,
-            unlabelled=unlabelled,
-            adapt=adapt,
-            critical=critical,
-            max_error=options.error_limit(max_error),
-            sensitivity=sensitivity,
-            prevalence=prevalence,
-            no_check=tuple(no_check or ()),
-            reject=tuple(reject or ()),
-            T=samples,
-            parzen=parzen,
-            parzen_measure=parzen_measure,
-            backend=backend,
-            columns=options.columns(image_column, label_column, lesion_column),
-            bundle_version=bundle_version,
-            track=console.track,
-        )
+    bundle = recalibrate.calibrate(
+        data,
+        model,
+        out,
+        unlabelled=unlabelled,
+        adapt=adapt,
+        critical=critical,
+        max_error=options.error_limit(max_error),
+        sensitivity=sensitivity,
+        prevalence=prevalence,
+        no_check=tuple(no_check or ()),
+        reject=tuple(reject or ()),
+        T=samples,
+        parzen=parzen,
+        parzen_measure=parzen_measure,
+        backend=backend,
+        columns=options.columns(image_column, label_column, lesion_column),
+        bundle_version=bundle_version,
+        track=console.track,
+    )
     console.log.info("%s", summary(bundle))
     print(console.printable(str(out)))

@@ -1,21 +1,14 @@
 """`edge-uq train`"""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from edge_uq.bundle import locations
 from edge_uq.cli import options
+from edge_uq.cli.options import option
 from edge_uq.cli.output import console
-
-
-def _change(metavar: str | None, description: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=description, rich_help_panel="Changes to the recipe")
-
-
-def _experiment(metavar: str, description: str) -> Any:
-    return typer.Option(metavar=metavar, help=description, rich_help_panel="Experiments")
 
 
 def train(
@@ -27,36 +20,32 @@ def train(
             show_default=False,
         ),
     ],
-    out: Annotated[Path | None, typer.Option(metavar="RUN", help="Default: models/ and the data's name.")] = None,
+    out: Annotated[Path | None, option("RUN", "Default: models/ and the data's name.")] = None,
     recipe: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="whole-frame (default), cropped, teacher, finetune, combalia or ge."),
+        option("NAME", "whole-frame (default), cropped, teacher, finetune, combalia or ge."),
     ] = None,
     init: Annotated[
-        Path | None, typer.Option(metavar="RUN", help="Go on from this run's weights and recipe, and keep its splits.")
+        Path | None, option("RUN", "Go on from this run's weights and recipe, and keep its splits.")
     ] = None,
-    teacher: Annotated[Path | None, typer.Option(metavar="RUN", help="Distil this run into the new network.")] = None,
-    arch: Annotated[str | None, _change("TIMM_NAME", "Any timm classifier.")] = None,
-    size: Annotated[int | None, _change("PX", "The side of the network's input.")] = None,
-    epochs: Annotated[int | None, _change("N", "The most epochs to run.")] = None,
-    learning_rate: Annotated[float | None, _change("RATE", "The rate at the peak of the schedule.")] = None,
-    exclude_class: Annotated[list[str] | None, typer.Option(metavar="CLASS", help="Leave this class out.")] = None,
-    loss: Annotated[
-        str | None, _change("NAME", "ce (cross-entropy), mixup, bootstrap, or bsm (both of those).")
-    ] = None,
+    teacher: Annotated[Path | None, option("RUN", "Distil this run into the new network.")] = None,
+    arch: Annotated[str | None, option("TIMM_NAME", "Any timm classifier.")] = None,
+    size: Annotated[int | None, option("PX", "The side of the network's input.")] = None,
+    epochs: Annotated[int | None, option("N", "The most epochs to run.")] = None,
+    learning_rate: Annotated[float | None, option("RATE", "The rate at the peak of the schedule.")] = None,
+    exclude_class: Annotated[list[str] | None, option("CLASS", "Leave this class out.")] = None,
+    loss: Annotated[str | None, option("NAME", "ce (cross-entropy), mixup, bootstrap, or bsm (both of those).")] = None,
     noise_model: Annotated[
-        str | None, _change("NAME", "How bootstrapping finds wrong labels: linear-probe, or the paper's beta-mixture.")
+        str | None, option("NAME", "How bootstrapping finds wrong labels: linear-probe, or the paper's beta-mixture.")
     ] = None,
-    dropout: Annotated[float | None, _change("RATE", "The dropout before the last layer.")] = None,
-    keep_initial: Annotated[
-        float | None, _change("SHARE", "With --init: average in this share of its weights.")
-    ] = None,
-    pretrained: Annotated[bool | None, _change(None, "Start from timm's weights, from huggingface.co.")] = None,
-    bfloat16: Annotated[bool, _change(None, "Use mixed precision, where the hardware has it.", "--bfloat16")] = False,
-    seed: Annotated[int, _experiment("N", "Chooses the weights, batches and views, but not the split.")] = 0,
-    split_seed: Annotated[int, _experiment("N", "Chooses the split, and the labels of --label-noise.")] = 0,
-    label_noise: Annotated[float, _experiment("SHARE", "Flip this share of the training labels.")] = 0,
-    train_fraction: Annotated[float, _experiment("SHARE", "Use this share of the training images.")] = 1,
+    dropout: Annotated[float | None, option("RATE", "The dropout before the last layer.")] = None,
+    keep_initial: Annotated[float | None, option("SHARE", "With --init: average in this share of its weights.")] = None,
+    pretrained: Annotated[bool | None, option(None, "Start from timm's weights, from huggingface.co.")] = None,
+    bfloat16: Annotated[bool, option(None, "Use mixed precision, where the hardware has it.", "--bfloat16")] = False,
+    seed: Annotated[int, option("N", "Chooses the weights, batches and views, but not the split.")] = 0,
+    split_seed: Annotated[int, option("N", "Chooses the split, and the labels of --label-noise.")] = 0,
+    label_noise: Annotated[float, option("SHARE", "Flip this share of the training labels.")] = 0,
+    train_fraction: Annotated[float, option("SHARE", "Use this share of the training images.")] = 1,
     threads: options.Threads = None,
     image_column: options.ImageColumn = None,
     label_column: options.LabelColumn = None,
@@ -66,7 +55,7 @@ def train(
 
     Example: edge-uq train dermoscopy/ --teacher models/teacher
     """
-    from edge_uq.data.datasets import class_key
+    from edge_uq.names import class_key
     from edge_uq.training import pipeline, recipes
     from edge_uq.training.initial_run import continued_recipe
     from edge_uq.training.runs import Run

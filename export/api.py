@@ -10,12 +10,13 @@ from pathlib import Path
 from torch import nn
 
 from edge_uq.bundle.manifest import Precision
+from edge_uq.bundle.signatures import making_a_bundle
 from edge_uq.bundle.store import Bundle
 from edge_uq.calibration.fitting.measurement import CalibrationImages, of_known_classes, select_held_out
-from edge_uq.data.datasets import class_key, read_labelled
+from edge_uq.data.datasets import read_labelled
 from edge_uq.data.grouping import group_images
 from edge_uq.data.label_files import USUAL_COLUMNS, Columns
-from edge_uq.data.splits import Split, SplitFingerprints, select
+from edge_uq.data.splits import select
 from edge_uq.decision.thresholds import DEFAULT_SENSITIVITY
 from edge_uq.errors import ExportError, UsageError
 from edge_uq.export.bundling.graph_files import Model
@@ -27,6 +28,7 @@ from edge_uq.export.importers.onnx_models import OnnxClassifier
 from edge_uq.export.importers.stated_preprocessing import stated_by_first_operations
 from edge_uq.export.importers.torch_models import TorchClassifier, from_module
 from edge_uq.export.importers.transforms import Transform, check_transform, describe_transform
+from edge_uq.names import Split, SplitFingerprints, class_key
 from edge_uq.progress import ProgressCallback, format_names, silent
 from edge_uq.runtime.registry import BackendName, Engine
 from edge_uq.sampling.methods import DEFAULT_T, Method
@@ -74,6 +76,7 @@ def export(
     engine: str = "onnx",
     backend: str = "auto",
     columns: Columns = USUAL_COLUMNS,
+    bundle_version: str | None = None,
     track: ProgressCallback = silent,
 ) -> Bundle:
     """Export a PyTorch classifier, or the ONNX file of one, and return the bundle `out`. The module is not changed.
@@ -116,6 +119,7 @@ def export(
         precision=Precision.named(precision),
         engine=Engine.named(engine),
         backend=BackendName.named(backend),
+        bundle_version=bundle_version,
     )
     published = describe_transform(transform) if transform else ModelDescription()
     if differing := described.departures(published):
@@ -132,7 +136,7 @@ def export_model(
     loaded: Loaded, asked: ModelDescription, options: ExportOptions, track: ProgressCallback = silent
 ) -> Bundle:
     """Do `export`'s work, from typed options."""
-    with only_writer(options.out):
+    with only_writer(options.out), making_a_bundle():
         source = OnnxClassifier(loaded.network) if isinstance(loaded.network, Path) else TorchClassifier(loaded.network)
         method = options.method
         if isinstance(source, OnnxClassifier):

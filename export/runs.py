@@ -12,7 +12,7 @@ from edge_uq.calibration.fitting.measurement import CalibrationImages
 from edge_uq.data.datasets import class_numbers, read_collections
 from edge_uq.data.grouping import group_images
 from edge_uq.data.label_files import USUAL_COLUMNS
-from edge_uq.data.splits import Split, SplitFingerprints, known_splits, select
+from edge_uq.data.splits import known_splits, select
 from edge_uq.errors import DataError, ExportError, UsageError
 from edge_uq.export.bundling.calibration_cache import load_caches, save_caches
 from edge_uq.export.bundling.graph_files import ExportedNetwork, Model
@@ -22,6 +22,7 @@ from edge_uq.export.dropout.masked_network import MaskedNetwork
 from edge_uq.export.dropout.probing import EARLY_STAGES
 from edge_uq.export.graph.from_torch import to_onnx
 from edge_uq.imaging.input_spec import InputSpec
+from edge_uq.names import Split, SplitFingerprints
 from edge_uq.progress import ProgressCallback, silent
 from edge_uq.sampling.methods import Method
 from edge_uq.storage import only_writer

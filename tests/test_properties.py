@@ -11,9 +11,9 @@ from hypothesis.extra.numpy import arrays
 from edge_uq import BundleError
 from edge_uq.bundle.manifest import read_manifest, write_manifest
 from edge_uq.calibration import conformal, metrics, risk_control
-from edge_uq.data.safe_csv import csv_line
 from edge_uq.decision import thresholds, uncertainty
 from edge_uq.decision.ood_scores import uncertainty_scores
+from edge_uq.safe_csv import csv_line
 from edge_uq.sampling.stopping import StoppingRule
 from edge_uq.views import DIMENSIONS, ViewRanges, make_views, render
 

@@ -16,10 +16,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from edge_uq.arrays import Integers
-from edge_uq.data.datasets import class_key, class_numbers
+from edge_uq.data.datasets import class_numbers
 from edge_uq.data.grouping import GroupedImage
-from edge_uq.data.splits import Split, known_splits
+from edge_uq.data.splits import known_splits
 from edge_uq.errors import UsageError
+from edge_uq.names import Split, class_key
 from edge_uq.progress import ProgressCallback, format_names
 from edge_uq.storage import atomic_file
 from edge_uq.training.batches import ImageSet

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
-from edge_uq.data.datasets import class_key
 from edge_uq.data.grouping import GroupedImage
-from edge_uq.data.splits import Split, known_splits, make_split
+from edge_uq.data.splits import known_splits, make_split
 from edge_uq.errors import UsageError
+from edge_uq.names import Split, class_key
 from edge_uq.training.networks import Classifier
 from edge_uq.training.recipes import Recipe
 from edge_uq.training.runs import Run

@@ -9,14 +9,15 @@ import numpy as np
 import torch
 
 from edge_uq.arrays import Integers
-from edge_uq.data.datasets import Example, class_key, class_numbers, read_collections
+from edge_uq.data.datasets import Example, class_numbers, read_collections
 from edge_uq.data.grouping import GroupedImage, group_images
 from edge_uq.data.label_files import USUAL_COLUMNS, Columns
-from edge_uq.data.safe_csv import csv_line
-from edge_uq.data.splits import Split, make_split
+from edge_uq.data.splits import make_split
 from edge_uq.errors import DataError, UsageError
 from edge_uq.folders import visible_entries
+from edge_uq.names import Split, class_key
 from edge_uq.progress import ProgressCallback, format_names, silent
+from edge_uq.safe_csv import csv_line
 from edge_uq.storage import check_writable, only_writer, write_text
 from edge_uq.training import distillation, label_noise
 from edge_uq.training.batches import ImageSet

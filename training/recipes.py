@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 from pydantic import Field, ValidationError
 
-from edge_uq.data.splits import Split
 from edge_uq.errors import UsageError
 from edge_uq.imaging.input_spec import Fit, InputSpec, Interpolation, Surround
+from edge_uq.names import Split
 from edge_uq.schema import FrozenModel, first_error
 from edge_uq.views import ViewRanges
 

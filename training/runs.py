@@ -9,8 +9,8 @@ import torch
 from pydantic import field_validator
 
 from edge_uq.data.label_files import USUAL_COLUMNS, Columns
-from edge_uq.data.splits import Split, SplitFingerprints
 from edge_uq.errors import BundleError, UsageError
+from edge_uq.names import Split, SplitFingerprints
 from edge_uq.schema import FrozenModel, read_versioned
 from edge_uq.storage import atomic_file, sha256, write_text
 from edge_uq.training.networks import Classifier, build

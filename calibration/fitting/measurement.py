@@ -16,10 +16,11 @@ from edge_uq.calibration.outputs import run_dataset
 from edge_uq.calibration.samples import Samples
 from edge_uq.data.datasets import Example, class_numbers, read_unlabelled
 from edge_uq.data.grouping import GroupedImage, group_images
-from edge_uq.data.splits import Split, SplitFingerprints, select
+from edge_uq.data.splits import select
 from edge_uq.decision.ood_scores import Distances
 from edge_uq.decision.quality import CHECKS
 from edge_uq.errors import DataError
+from edge_uq.names import Split, SplitFingerprints
 from edge_uq.progress import ProgressCallback, format_names
 from edge_uq.runtime.sampler import Sampler
 from edge_uq.sampling.methods import Method

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from edge_uq.data.datasets import class_key
 from edge_uq.decision.quality import CHECKS, PICTURE_REASONS
 from edge_uq.decision.thresholds import DEFAULT_MAX_ERROR, DEFAULT_SENSITIVITY, Policy
 from edge_uq.errors import UsageError
+from edge_uq.names import class_key
 from edge_uq.progress import format_names
 from edge_uq.result import Reason
 

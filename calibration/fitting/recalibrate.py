@@ -26,14 +26,14 @@ from edge_uq.calibration.outputs import run_dataset
 from edge_uq.data.datasets import read_examples, read_unlabelled
 from edge_uq.data.grouping import group_images
 from edge_uq.data.label_files import USUAL_COLUMNS, Columns
-from edge_uq.data.splits import Split
 from edge_uq.decision.ood_scores import MEASURES
 from edge_uq.errors import UsageError
+from edge_uq.names import Split
 from edge_uq.progress import ProgressCallback, silent
 from edge_uq.runtime.registry import BACKENDS, BackendName, candidates, open_first
 from edge_uq.runtime.sampler import Sampler
 from edge_uq.sampling.methods import DEFAULT_T, check_samples
-from edge_uq.storage import atomic_folder
+from edge_uq.storage import atomic_folder, only_writer
 
 log = logging.getLogger(__name__)
 
@@ -135,7 +135,7 @@ def calibrate(
         calibration = calibration.model_copy(update={"build": sampler.build})
         return target.with_calibration(sampler.backend, calibration, distances)
 
-    with atomic_folder(out) as draft:
+    with only_writer(out), atomic_folder(out) as draft:
         copy = bundle.copy_to(draft, out.resolve().name)
         for name, able in _backends_by_variant(bundle, backends).items():
             # Closed before the bundle is replaced: Windows cannot remove a file that is open.

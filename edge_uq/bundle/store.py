@@ -25,11 +25,11 @@ from edge_uq.bundle.manifest import (
 )
 from edge_uq.bundle.signatures import Trust, signature_path, trusted_keys, verify
 from edge_uq.bundle.versions import upgraded_calibration
-from edge_uq.data.splits import Split, SplitFingerprints
 from edge_uq.decision.ood_scores import Distances
 from edge_uq.decision.thresholds import Calibration
 from edge_uq.errors import BundleError, UsageError
 from edge_uq.folders import visible_entries
+from edge_uq.names import Split, SplitFingerprints
 from edge_uq.progress import format_names
 from edge_uq.storage import check_writable, sha256
 

@@ -14,10 +14,10 @@ from edge_uq.arrays import Floats
 from edge_uq.bundle.manifest import BUNDLE_VERSION, SOBOL_FILE, Manifest, Network, Precision
 from edge_uq.bundle.store import Bundle, write_tensors
 from edge_uq.class_titles import usual_title
-from edge_uq.data.splits import SplitFingerprints
 from edge_uq.export.graph.parity import check_parity
 from edge_uq.export.graph.partition import write_graphs
 from edge_uq.imaging.input_spec import InputSpec
+from edge_uq.names import SplitFingerprints
 from edge_uq.runtime import self_test
 from edge_uq.runtime.registry import open_cpu_unchecked
 from edge_uq.sampling.masks import MaskSpec

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from edge_uq.data.names import class_key
 from edge_uq.errors import UsageError
+from edge_uq.names import class_key
 from edge_uq.progress import format_names
 
 _KEYS = (

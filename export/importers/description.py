@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from edge_uq.data.datasets import class_key
 from edge_uq.errors import UsageError, check_integer
 from edge_uq.export.importers.class_names import settled_classes
 from edge_uq.imaging.input_spec import Fit, InputSpec, Interpolation, Normalisation, ResizeThenCrop, Surround
+from edge_uq.names import class_key
 from edge_uq.views import ViewRanges
 
 DEFAULT_SIZE = 224

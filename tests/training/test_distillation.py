@@ -7,7 +7,7 @@ from drawn import write_set
 from torch import nn
 
 from edge_uq import UsageError
-from edge_uq.data.splits import Split
+from edge_uq.names import Split
 from edge_uq.training.depthwise import fast_depthwise
 from edge_uq.training.distillation import Distillation, TeacherOutputs
 from edge_uq.training.pipeline import train

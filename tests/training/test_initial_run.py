@@ -5,7 +5,7 @@ import torch
 from drawn import write_set
 
 from edge_uq import UsageError
-from edge_uq.data.splits import Split
+from edge_uq.names import Split
 from edge_uq.training.initial_run import average_with_initial, continued_recipe, load_initial_weights
 from edge_uq.training.networks import build
 from edge_uq.training.pipeline import train

@@ -9,7 +9,7 @@ from drawn import blob, centre_square, input_spec
 
 from edge_uq import BundleError, UsageError
 from edge_uq.data.datasets import class_numbers, read_labelled
-from edge_uq.data.splits import Split
+from edge_uq.names import Split
 from edge_uq.progress import silent
 from edge_uq.training import linear_probe, pipeline
 from edge_uq.training.batches import ImageSet, epoch_batches

@@ -9,8 +9,8 @@ from PIL import Image
 from edge_uq import Method, Predictor, Reason
 from edge_uq.calibration.fitting import sample_cache
 from edge_uq.calibration.fitting.recalibrate import calibrate
-from edge_uq.data.splits import Split
 from edge_uq.errors import DataError
+from edge_uq.names import Split
 
 CAMERA = (0.8, 0.85, 0.9)
 NEW = [blob(label, seed, camera=CAMERA) for label in ("mel", "nv") for seed in range(5000, 5020)]

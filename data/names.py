@@ -4,8 +4,6 @@ import re
 import unicodedata
 from collections.abc import Collection
 
-from edge_uq.names import class_key as class_key
-
 _PLACEHOLDER = re.compile(
     r"[\s?.\-_/\u2013\u2014]*|[<(\[]?(n[./]? ?[ad]\.?|nan|nat|null|\\n|none|nil|tb[cd]|missing|pending|blank|empty"
     r"|un(known|labell?ed|specified|defined|assigned|available)|no[ _-]?(label|data|diagnosis)"

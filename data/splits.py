@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from edge_uq.data.fingerprints import FingerprintIndex
 from edge_uq.data.grouping import GroupedImage
 from edge_uq.errors import DataError
-from edge_uq.names import Split as Split
-from edge_uq.names import SplitFingerprints as SplitFingerprints
+from edge_uq.names import Split, SplitFingerprints
 from edge_uq.progress import format_names
 
 log = logging.getLogger(__name__)

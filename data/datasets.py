@@ -17,7 +17,7 @@ from edge_uq.data.metadata import Metadata, NoImageColumnError, Sheet, read_shee
 from edge_uq.data.names import known_labels, plain_value, split_named
 from edge_uq.errors import DataError, UsageError
 from edge_uq.folders import find_images, visible_entries, warn_left_out
-from edge_uq.names import class_key as class_key
+from edge_uq.names import class_key
 from edge_uq.progress import format_names
 
 log = logging.getLogger(__name__)

@@ -1,1 +1,0 @@
-from edge_uq.safe_csv import csv_line as csv_line
