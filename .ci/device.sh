@@ -1,5 +1,5 @@
-# The common start of aarch64, floors and pyinstaller. Each takes a wheel, and compares its answers for the example
-# images with those of the `edge-uq` on PATH. Each works in a folder of its own, which is removed at the end.
+# The common start of aarch64, floors, pyinstaller and wine. Each takes a wheel, and compares its answers for the
+# example images with those of the `edge-uq` on PATH. Each works in a folder of its own, which is removed at the end.
 set -euo pipefail
 root=$(realpath "$(dirname "$0")/..")
 wheel=$(realpath -e "${1:?usage: $0 WHEEL}")
