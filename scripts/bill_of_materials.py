@@ -32,10 +32,10 @@ print(json.dumps([bundle.manifest.model_dump(mode="json") for bundle in bundles]
 
 
 def printed_json(*command: str | Path) -> Any:
-    """Return what the command prints. If it fails, this program ends too, after the command's own message."""
-    finished = subprocess.run(command, stdout=subprocess.PIPE, check=False)
+    """Return what the command prints. If it fails, this program ends too, with the command's message."""
+    finished = subprocess.run(command, capture_output=True, check=False)
     if finished.returncode:
-        sys.exit(finished.returncode)
+        sys.exit(finished.stderr.decode(errors="replace").strip())
     return json.loads(finished.stdout)
 
 
@@ -63,6 +63,7 @@ def main() -> None:
     if not shutil.which(arguments.python):
         parser.error(f"{arguments.python}: not a program; name the environment's Python, such as .venv/bin/python")
 
+    # The whole bill is validated below.
     tool = (sys.executable, "-m", "cyclonedx_py", "environment", "-E", "--no-validate")
     bill = printed_json(*tool, "--spec-version", SCHEMA.to_version(), arguments.python)
     # Isolated, or in a clone it would import the edge_uq/ that lies there.
