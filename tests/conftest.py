@@ -1,4 +1,6 @@
+import copy
 import functools
+import hashlib
 import json
 import os
 import shutil
@@ -7,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import torch
 from drawn import write_set
 from hypothesis import settings
 
@@ -17,6 +20,7 @@ from edge_uq.bundle import locations
 from edge_uq.bundle.manifest import Precision
 from edge_uq.cli.main import main
 from edge_uq.data.datasets import read_labelled
+from edge_uq.export import runs
 from edge_uq.export.bundling.options import ExportOptions
 from edge_uq.export.precision import agreement
 from edge_uq.export.runs import export_runs
@@ -94,6 +98,25 @@ def bundle_in(run, bundle, tmp_path_factory):
             )
 
     return lambda precision: bundle if precision == "fp32" else exported(precision)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def trace_each_run_once():
+    """Tracing is most of an export's time, and dozens of tests export the same few runs. Each gets a copy."""
+    to_onnx, graphs = runs.to_onnx, {}
+
+    def traced_once(masked):
+        weights = hashlib.sha256(b"".join(value.numpy().tobytes() for value in masked.state_dict().values()))
+        # The outputs' widths tell which stages are watched.
+        widths = tuple(output.shape for output in masked(torch.zeros(2, *masked.input_spec.shape)))
+        key = (weights.digest(), repr(masked), repr(masked.input_spec), masked.masks, widths)
+        if key not in graphs:
+            graphs[key] = to_onnx(masked)
+        return copy.deepcopy(graphs[key])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runs, "to_onnx", traced_once)
+        yield
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -4,14 +4,14 @@ import sys
 from ctypes.util import find_library
 from pathlib import Path
 
-import pytest
-
 _MANIFESTS = [Path(folder, "vk_swiftshader_icd.json") for folder in ("/usr/lib/chromium", "/opt/google/chrome")]
 DRIVER = next((str(path) for path in _MANIFESTS if path.exists() and find_library("vulkan")), None)
 
 
 def software_gpu(monkeypatch):
     """Let `--backend webgpu` run on SwiftShader, here and in child processes."""
+    import pytest  # Not above: the script runs where there is none.
+
     pytest.importorskip("onnxruntime_ep_webgpu")
     from edge_uq.backends import webgpu
 

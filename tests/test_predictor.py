@@ -11,7 +11,7 @@ from edge_uq import ImageError, Method, Reason, UsageError, Verdict
 from edge_uq.result import CalibrationStatus
 
 
-def test_a_clear_familiar_image_is_accepted(predictor):
+def test_a_clear_melanoma_is_referred_and_the_result_says_how_it_was_made(predictor):
     result = predictor.predict(blob("mel", 1001), T=8, method="both")
     assert (result.label, result.verdict, result.reasons, result.ood) == (
         "mel",
