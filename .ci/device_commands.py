@@ -13,6 +13,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
@@ -22,13 +23,16 @@ from typing import Any
 import numpy as np
 import pillow_heif
 import pydicom
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from PIL import Image
 from same_answers import check_same, read_answers
 
 from edge_uq.bundle import locations
 
 PROGRAM = Path(sysconfig.get_path("scripts"), "edge-uq")
-IMAGES = Path(__file__).resolve().parents[1] / "examples" / "images"
+ROOT = Path(__file__).resolve().parents[1]
+IMAGES = ROOT / "examples" / "images"
 
 
 def edge_uq(*arguments: object, statuses: tuple[int, ...] = (0,)) -> subprocess.CompletedProcess[str]:
@@ -72,6 +76,15 @@ def in_other_formats(path: Path) -> tuple[bytes, bytes]:
         dataset.set_pixel_data(np.asarray(picture), "RGB", 8)
     dataset.save_as(dicom, enforce_file_format=True)
     return heic.getvalue(), dicom.getvalue()
+
+
+def write_keys(folder: Path) -> tuple[Path, Path]:
+    """Return the files of a new private key and of its public key."""
+    key, pem = Ed25519PrivateKey.generate(), serialization.Encoding.PEM
+    private, public = folder / "maker.pem", folder / "maker.pub"
+    private.write_bytes(key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()))
+    public.write_bytes(key.public_key().public_bytes(pem, serialization.PublicFormat.SubjectPublicKeyInfo))
+    return private, public
 
 
 def try_inspect(bundle: Path) -> None:
@@ -122,6 +135,32 @@ def try_serve(bundle: Path, expected: list[dict[str, Any]]) -> None:
     print("serve: passed")
 
 
+def try_sign_and_update(bundle: Path, expected: list[dict[str, Any]]) -> None:
+    private, public = write_keys(bundle.parent)
+    trusting = ("--model", bundle, "--trust", public)
+    assert "not signed" in edge_uq("infer", IMAGES, *trusting, statuses=(1,)).stderr
+    update = shutil.copytree(ROOT / "tests" / "released" / "format-2" / "bundle", bundle.with_name("update"))
+    for folder in (bundle, update):
+        edge_uq("sign", folder, "--key", private)
+    new_checksum = json.loads((update / "manifest.json").read_bytes())["sha256"]
+
+    image = min(IMAGES.glob("*.jpg")).read_bytes()
+    with serving(*trusting) as port:
+        check_same(expected[:1], [ask(port, image)])
+        # Windows renames no folder in which a file is open, so this also shows that the service holds none.
+        bundle.rename(bundle.with_name("earlier"))
+        update.rename(bundle)
+        deadline = time.monotonic() + 60
+        while ask(port, image)["bundle_sha256"] != new_checksum:
+            assert time.monotonic() < deadline, "the service did not take up the new bundle"
+            time.sleep(0.2)
+
+    with (bundle / "manifest.json").open("ab") as manifest:
+        manifest.write(b" ")
+    assert "has changed since it was signed" in edge_uq("infer", IMAGES, *trusting, statuses=(1,)).stderr
+    print("sign, --trust, an update: passed")
+
+
 def main() -> None:
     expected = read_answers(Path(sys.argv[1]).read_text(encoding="utf-8"))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
@@ -133,6 +172,7 @@ def main() -> None:
         try_infer_and_monitor(bundle, images, expected)
         try_benchmark(bundle)
         try_serve(bundle, expected)
+        try_sign_and_update(bundle, expected)
 
 
 if __name__ == "__main__":
