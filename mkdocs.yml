@@ -15,7 +15,7 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
-          # It is to read the installed package. In the root it would find edge_uq/ alone, without the other four folders.
+          # It is to read the installed package. In the root it would find edge_uq/ alone, without the other folders.
           paths: [docs]
           options:
             show_root_heading: true
@@ -30,7 +30,8 @@ nav:
   - Tutorial: tutorial.md
   - methods.md
   - Making a model: [data.md, training.md, own-models.md, calibration.md, new-camera.md, evaluation.md]
-  - Using it: [inference.md, explanations.md, monitoring.md, embedding.md, live.md, service.md, standalone.md, engines.md, jetson.md]
+  - Using it: [inference.md, embedding.md, service.md, standalone.md, engines.md]
+  - Shipping it: [platforms.md, updates.md, hazards.md]
   - Reference: [commands.md, api.md, formats.md, glossary.md, changelog.md]
   - Evidence: [model-card.md, performance.md, papers.md, combalia-results.md, unseen_diagnoses-results.md, ge-results.md]
   - Contributing: [contributing.md, architecture.md, development.md]
