@@ -94,7 +94,9 @@ class Distances:
         }
         if self.correction:
             found[CORRECTION] = self.correction(features)
-        return found | self.check.scores(statistics) if self.check else found
+        if self.check:
+            found |= self.check.scores(statistics)
+        return found
 
     def tensors(self) -> dict[str, Floats]:
         tensors = {key: array for name, one in self.fitted.items() for key, array in one.tensors(name).items()}

@@ -5,12 +5,11 @@ from functools import cached_property
 
 import numpy as np
 
-from edge_uq.arrays import Flags, Floats, Integers, Tensors
+from edge_uq.arrays import Flags, Floats, Tensors
 from edge_uq.result import Reason
 
-PREFIX = "check/"
-"""It sets the check's scores apart from the distances, beside which they are kept."""
-_REASONS = {PREFIX + reason.value: reason for reason in Reason}
+LEARNT_REASONS = {f"check/{reason}": reason for reason in Reason}
+"""By the names of the check's scores, which are kept beside the distances."""
 
 
 @dataclass(frozen=True)
@@ -27,17 +26,13 @@ class PictureCheck:
     def scores(self, statistics: Floats) -> dict[str, Floats]:
         """Return (...) for each reason: the highest row's score where that row is its own, and else minus infinity."""
         rows = np.vecdot(self.weights, statistics[..., None, :]) + self.biases
-        highest, leading = rows.max(axis=-1), self._reason_of_row[rows.argmax(axis=-1)]
-        found = np.where(leading[..., None] == np.arange(len(self._names)), highest[..., None], -np.inf)
-        return {name: found[..., place] for place, name in enumerate(self._names)}
+        highest, leader = rows.max(axis=-1), rows.argmax(axis=-1)
+        return {name: np.where(is_its_row[leader], highest, -np.inf) for name, is_its_row in self.rows_by_name.items()}
 
     @cached_property
-    def _names(self) -> list[str]:
-        return [PREFIX + reason.value for reason in dict.fromkeys(self.reasons)]
-
-    @cached_property
-    def _reason_of_row(self) -> Integers:
-        return np.array([self._names.index(PREFIX + reason.value) for reason in self.reasons])
+    def rows_by_name(self) -> dict[str, Flags]:
+        """For the name of each score, (rows,): the rows that give its reason."""
+        return {f"check/{reason}": np.array([one is reason for one in self.reasons]) for reason in self.reasons}
 
     def rows(self, chosen: Flags) -> "PictureCheck":
         reasons = tuple(reason for reason, kept in zip(self.reasons, chosen, strict=True) if kept)
@@ -57,8 +52,3 @@ class PictureCheck:
             return None
         reasons = tuple(map(Reason, bytes(tensors["check.reasons"]).decode().split()))
         return cls(tensors["check.weights"], tensors["check.biases"], reasons)
-
-
-def learnt_scores(scores: dict[str, Floats]) -> dict[Reason, Floats]:
-    """Return the check's own among an image's scores, by reason."""
-    return {_REASONS[name]: value for name, value in scores.items() if name in _REASONS}

@@ -1,4 +1,4 @@
-"""From samples to results. `AcceptRule` is the one rule: calibration fits through it, and inference obeys it."""
+"""From samples to results. Calibration fits through `AcceptRule`, and inference obeys it."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from edge_uq.arrays import Flags, Floats, Integers
-from edge_uq.decision import quality, thresholds, uncertainty
+from edge_uq.decision import limits, quality, thresholds, uncertainty
 from edge_uq.decision.correction import CORRECTION
+from edge_uq.decision.limits import Limit, Scores
 from edge_uq.decision.ood_scores import OOD_SCORES, Distances, uncertainty_scores
-from edge_uq.decision.picture_check import learnt_scores
 from edge_uq.decision.thresholds import Calibration, MethodCalibration, OperatingPoint
 from edge_uq.result import CalibrationStatus, Reason, Result, Verdict
 from edge_uq.sampling.methods import Method
@@ -19,8 +19,6 @@ Reasons = dict[Reason, Flags]
 """For each reason that was checked, (...): the images that it holds for."""
 THRESHOLD_REASONS = frozenset({Reason.UNCERTAIN, Reason.CRITICAL_POSSIBLE, Reason.CRITICAL_LIKELY})
 """Those that `AcceptRule` finds from the probabilities."""
-LIKELY = 0.5
-"""From this risk on, a critical class is likely and not only possible."""
 
 
 @dataclass(frozen=True)
@@ -42,22 +40,17 @@ class Decisions:
 
 def ood_reasons(scores: dict[str, Floats], ood_thresholds: dict[str, float]) -> Reasons:
     """Return the reasons of the scores that have a threshold. A NaN counts as out of distribution."""
-    reasons: Reasons = {}
-    for name, threshold in ood_thresholds.items():
-        reason = OOD_SCORES[name].reason
-        reasons[reason] = ~(scores[name] <= threshold) | reasons.get(reason, False)
-    return reasons
+    return limits.failures(limits.ood_limits(ood_thresholds), scores)
 
 
 def picture_faults(
-    quality_scores: Floats | None, limits: dict[str, float], scores: dict[str, Floats], disabled: Collection[Reason]
+    quality_scores: Floats | None, stored: dict[str, float], scores: dict[str, Floats], disabled: Collection[Reason]
 ) -> Reasons:
-    """Return the reasons of the hand-made checks and, from the network's `scores`, those of the learnt one."""
-    faults = {} if quality_scores is None else quality.faults(quality_scores, limits)
-    for reason, score in learnt_scores(scores).items():
-        if reason not in disabled:
-            faults[reason] = (score > 0) | faults.get(reason, False)
-    return faults
+    """Return the reasons of the checks that have `stored` thresholds and, from the network's `scores`, the learnt."""
+    learnt = limits.learnt_limits(scores, disabled)
+    if quality_scores is None:
+        return limits.failures(learnt, scores)
+    return limits.failures(limits.quality_limits(stored) + learnt, scores | quality.by_name(quality_scores))
 
 
 def verdict_for(reasons: Collection[Reason]) -> Verdict:
@@ -86,6 +79,23 @@ class AcceptRule:
         """Return the rule for another sensitivity."""
         return replace(self, risk_threshold=point.risk_threshold, accept_threshold=point.accept_threshold)
 
+    def limits(self) -> list[Limit]:
+        if self.rules_out:
+            return limits.rule_out_limits(self.risk_threshold)
+        of_critical = {at: float(self.conformal_thresholds[at]) for at in np.flatnonzero(self.is_critical).tolist()}
+        return limits.selective_limits(self.accept_threshold, self.risk_threshold, of_critical)
+
+    def scores(self, probabilities: Floats, labels: Integers, barred: Flags | bool) -> dict[str, np.ndarray]:
+        """Return what its `limits` read. `chance` and `is label` are (..., classes), and the others (...)."""
+        return {
+            "chance": probabilities,
+            "is label": np.arange(len(self.is_critical)) == labels[..., None],
+            "confidence": np.take_along_axis(probabilities, labels[..., None], axis=-1)[..., 0],
+            "risk": thresholds.risk(probabilities, self.is_critical),
+            "called critical": self.is_critical[labels],
+            "barred": np.asarray(barred),
+        }
+
     def apply(
         self, probabilities: Floats, screened: Reasons, labels: Integers | None = None, barred: Flags | bool = False
     ) -> Decisions:
@@ -95,18 +105,10 @@ class AcceptRule:
         image is not cleared however low its risk.
         """
         labels = np.asarray(probabilities.argmax(axis=-1)) if labels is None else labels
-        confidence = np.take_along_axis(probabilities, labels[..., None], axis=-1)[..., 0]
-        risk, called_critical = thresholds.risk(probabilities, self.is_critical), self.is_critical[labels]
-        low_risk = (risk < (np.inf if self.risk_threshold is None else self.risk_threshold)) & np.logical_not(barred)
+        scores = self.scores(probabilities, labels, barred)
         sets = thresholds.prediction_sets(probabilities, labels, self.conformal_thresholds)
-        if self.rules_out:
-            likely = called_critical | (risk >= LIKELY)
-            reasons = {Reason.CRITICAL_POSSIBLE: ~low_risk & ~likely, Reason.CRITICAL_LIKELY: likely}
-        else:
-            sure = confidence >= (np.inf if self.accept_threshold is None else self.accept_threshold)
-            rival = thresholds.other_critical(sets, labels, self.is_critical)
-            reasons = {Reason.UNCERTAIN: ~sure, Reason.CRITICAL_POSSIBLE: rival | ~(called_critical | low_risk)}
-        return Decisions(labels, confidence, risk, sets, screened | reasons)
+        reasons = screened | limits.failures(self.limits(), scores)
+        return Decisions(labels, scores["confidence"], scores["risk"], sets, reasons)
 
 
 @dataclass(frozen=True)
@@ -144,11 +146,8 @@ class DecisionRule:
         mean = samples.mean(axis=0)
         scores = uncertainty_scores(samples) | distances
         ood = ood_reasons(scores, self.ood_thresholds(method, count))
-        limits, disabled = (
-            (calibration.quality_thresholds, calibration.policy.disabled_checks) if calibration else ({}, ())
-        )
-        faults = picture_faults(quality_scores, limits, distances, disabled)
-        if calibration and method.calibration_key in calibration.by_method:
+        faults = limits.failures(self.picture_limits(distances), distances | quality.by_name(quality_scores))
+        if calibration and self.max_calibrated_samples(method):
             fitted, status = method_calibration(calibration, method, count)
             probabilities, barred = thresholds.calibrated(
                 mean, distances.get(CORRECTION), calibration, fitted, self.classes
@@ -192,11 +191,10 @@ class DecisionRule:
 
         Their likeliest class is the decision that scores best in balanced accuracy.
         """
-        if result.calibration is CalibrationStatus.NONE or not (
-            self.calibration and self.calibration.calibrated_labels
-        ):
+        calibration = self.calibration
+        if result.calibration is CalibrationStatus.NONE or not (calibration and calibration.calibrated_labels):
             return np.array(list(result.raw_probabilities.values()))
-        weights = np.array(list(result.probabilities.values())) / self.calibration.class_shares(self.classes)
+        weights = np.array(list(result.probabilities.values())) / calibration.class_shares(self.classes)
         return weights / weights.sum()
 
     def corrections(self, features: Floats) -> Floats | None:
@@ -211,12 +209,19 @@ class DecisionRule:
         """Return the largest T that was calibrated, or 0."""
         return len(self.calibration.by_method.get(method.calibration_key, ())) if self.calibration else 0
 
+    def picture_limits(self, scores: Scores) -> list[Limit]:
+        """Return the rows of the measured checks, and of the learnt one's among the network's `scores`."""
+        if self.calibration is None:
+            return limits.quality_limits({})
+        learnt = limits.learnt_limits(scores, self.calibration.policy.disabled_checks)
+        return limits.quality_limits(self.calibration.quality_thresholds) + learnt
+
     def ood_thresholds(self, method: Method, samples: int | None) -> dict[str, float]:
         """Return the scores that set `ood`, each with its threshold. No `samples` means adaptive sampling."""
         if self.calibration is None:
             return {}
         measured = {}
-        if method.calibration_key in self.calibration.by_method:
+        if self.max_calibrated_samples(method):
             measured = method_calibration(self.calibration, method, samples)[0].ood_thresholds
         return deciding_thresholds(self.calibration.distance_thresholds, measured, self.calibration.ood_measure)
 

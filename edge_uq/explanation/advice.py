@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from edge_uq.decision.limits import LIKELY
 from edge_uq.decision.thresholds import Policy
-from edge_uq.decision.verdict import LIKELY, THRESHOLD_REASONS
-from edge_uq.explanation.reasons import PLAIN_WORDS
-from edge_uq.result import Reason, Result, Verdict
+from edge_uq.decision.verdict import THRESHOLD_REASONS
+from edge_uq.result import PLAIN_WORDS, Reason, Result, Verdict
 from edge_uq.schema import StrEnum
 
 _ABOUT_THE_MODEL = frozenset({Reason.UNCALIBRATED, Reason.NEW_CAMERA})
@@ -65,7 +65,9 @@ def advise(result: Result, policy: Policy | None, titles: Mapping[str, str]) -> 
 
 def percent(chance: float) -> str:
     """Rounding must not turn near-certainty into certainty."""
-    return "under 0.1%" if chance < 0.001 else "over 99.9%" if chance > 0.999 else f"{chance:.1%}"
+    if chance < 0.001:
+        return "under 0.1%"
+    return "over 99.9%" if chance > 0.999 else f"{chance:.1%}"
 
 
 def _without_diagnosis(result: Result) -> Advice:

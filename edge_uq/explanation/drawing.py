@@ -3,18 +3,21 @@
 import functools
 import textwrap
 import unicodedata
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING
 
 import cv2
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from edge_uq.arrays import Floats, Pixels
-from edge_uq.decision.verdict import LIKELY
-from edge_uq.explanation.advice import Action, Advice, percent
+from edge_uq.decision.limits import LIKELY
+from edge_uq.explanation.advice import Action, percent
 from edge_uq.explanation.occlusion import HeatMap
 from edge_uq.explanation.scores import Score
-from edge_uq.result import Result
+
+if TYPE_CHECKING:
+    from edge_uq.explanation.explanation import Explanation
 
 _MARGIN, _PANEL, _LINE = 24, 320, 22
 _WIDTH = 3 * _PANEL + 4 * _MARGIN
@@ -45,32 +48,22 @@ def overlay(shown: Pixels, heat: HeatMap) -> Pixels:
     return np.rint(grey + strength * (colour - grey)).astype(np.uint8)
 
 
-def sheet(
-    result: Result,
-    advice: Advice,
-    shown: Pixels,
-    heat: HeatMap,
-    samples: Floats,
-    scores: Sequence[Score],
-    titles: Mapping[str, str],
-    critical: Collection[str],
-) -> Image.Image:
+def sheet(explanation: "Explanation") -> Image.Image:
     """Return the advice, then the figures three to a row, and the scores beside the last of them."""
+    result, advice, shown, heat = explanation.result, explanation.advice, explanation.shown, explanation.heat_map
+    samples, titles = explanation.samples, explanation.titles
     size = f"The input image, {shown.shape[1]} x {shown.shape[0]} pixels. Nothing outside it was looked at."
     figures = [("What the network was shown", _enlarged(shown), size)]
     if advice.judged:
         chances = "These are not calibrated." if result.risk is None else "These are calibrated."
         dots = f"A dot for each of {min(len(samples), _MAX_DOTS)} samples, and a bar at the mean of all {len(samples)}."
+        classes = [titles[name] for name in result.probabilities]
         figures += [
             (f"What drove the {heat.subject}", _enlarged(overlay(shown, heat)), heat.caption()),
-            ("Probabilities", _probabilities(result.probabilities, titles, critical), chances),
-            (
-                "The samples, before calibration",
-                _spread([titles[name] for name in result.probabilities], samples),
-                dots,
-            ),
+            ("Probabilities", _probabilities(result.probabilities, titles, explanation.critical), chances),
+            ("The samples, before calibration", _spread(classes, samples), dots),
         ]
-    scores = [score for score in scores if advice.may_show(score.reason)]
+    scores = [score for score in explanation.scores if advice.may_show(score.reason)]
     lines = [line for text in (advice.answer, *advice.reasons) for line in textwrap.wrap(text, 130)]
     top = _BANNER + _MARGIN + len(lines) * _LINE
     last_row = top + (len(figures) - 1) // 3 * _FIGURE

@@ -6,19 +6,14 @@ import numpy as np
 from PIL import Image
 
 from edge_uq.arrays import Floats, Pixels
+from edge_uq.decision import quality
+from edge_uq.decision.limits import ood_limits
 from edge_uq.decision.thresholds import Policy, calibrated
 from edge_uq.decision.verdict import DecisionRule, method_calibration
 from edge_uq.explanation import drawing
 from edge_uq.explanation.advice import Advice, advise
 from edge_uq.explanation.occlusion import HeatMap, heat_map
-from edge_uq.explanation.scores import (
-    Score,
-    answer_scores,
-    learnt_check_score,
-    maker_scores,
-    ood_scores,
-    picture_scores,
-)
+from edge_uq.explanation.scores import Score, answer_scores, listed
 from edge_uq.imaging.loading import InputImage
 from edge_uq.result import CalibrationStatus, Result
 from edge_uq.runtime.sampler import ImageOutputs, Sampler
@@ -48,9 +43,7 @@ class Explanation:
 
     def picture(self) -> Image.Image:
         """Return it as one picture. That of an unfit or unfamiliar image has no diagnosis, risk or heat map."""
-        return drawing.sheet(
-            self.result, self.advice, self.shown, self.heat_map, self.samples, self.scores, self.titles, self.critical
-        )
+        return drawing.sheet(self)
 
 
 def explain(
@@ -67,18 +60,15 @@ def explain(
     fitted, policy = None, calibration.policy if calibration else None
     critical = policy.critical if policy else ()
     titles = {name: sampler.manifest.title(name) for name in rule.classes}
+    scores = []
     if calibration and result.calibration is not CalibrationStatus.NONE:
         fitted = method_calibration(calibration, result.method, count)[0]
+        scores += answer_scores(result, calibration, fitted, titles)
     (measured,) = rule.distance_scores(outputs.features[None], outputs.statistics[None])
-    scores = (
-        *(answer_scores(result, fitted, policy, titles) if fitted and policy else ()),
-        *(maker_scores(result, calibration, fitted, titles) if calibration and fitted else ()),
-        *ood_scores(result, rule.ood_thresholds(result.method, count)),
-        *learnt_check_score(measured, policy.disabled_checks if policy else ()),
-        *picture_scores(quality_scores, calibration.quality_thresholds if calibration else {}),
-    )
+    limits = ood_limits(rule.ood_thresholds(result.method, count)) + rule.picture_limits(measured)
+    scores += listed(limits, {**measured, **result.ood_scores, **quality.by_name(quality_scores)}, titles)
     # With no critical class the risk is always 0, and with nothing else it is always 1.
-    has_risk = fitted and 0 < len(critical) < len(rule.classes)
+    has_risk = fitted is not None and 0 < len(critical) < len(rule.classes)
     target, classes = ("risk", critical) if has_risk else (f"probability of {result.label}", (result.label,))
 
     def calibrate(means: Floats, features: Floats) -> Floats:
@@ -87,4 +77,4 @@ def explain(
         return calibrated(means, rule.corrections(features), calibration, fitted, rule.classes).probabilities
 
     heat = heat_map(sampler, image.pixels, target, np.array([name in classes for name in rule.classes]), calibrate)
-    return Explanation(result, image.pixels, heat, outputs.samples[result.method], scores, titles, policy)
+    return Explanation(result, image.pixels, heat, outputs.samples[result.method], tuple(scores), titles, policy)

@@ -25,9 +25,9 @@ def settled(model: onnx.ModelProto) -> onnx.ModelProto:
         should_fold=lambda node: node.outputs[0].dtype is ir.DataType.INT64,
     )
     model = ir.to_proto(folded.model)
-    op = Builder(model.graph, "fixed")
-    _slice_for_gather(op)
-    _halve_weights(op)
+    builder = Builder(model.graph, "fixed")
+    _slice_for_gather(builder)
+    _halve_weights(builder)
     del model.graph.value_info[:]
     return onnx.shape_inference.infer_shapes(model, strict_mode=True)
 
@@ -38,28 +38,30 @@ def _take_nodes(graph: GraphProto) -> list[NodeProto]:
     return nodes
 
 
-def _slice_for_gather(op: Builder) -> None:
+def _slice_for_gather(builder: Builder) -> None:
     """Take the networks' rows with Slice and Concat. Core ML has no Gather, and would hand back to the CPU at each."""
-    constants = {tensor.name: tensor for tensor in op.graph.initializer}
-    shapes = {value.name: [dim.dim_value for dim in value.type.tensor_type.shape.dim] for value in op.graph.value_info}
-    for node in _take_nodes(op.graph):
+    constants = {tensor.name: tensor for tensor in builder.graph.initializer}
+    shapes = {
+        value.name: [dim.dim_value for dim in value.type.tensor_type.shape.dim] for value in builder.graph.value_info
+    }
+    for node in _take_nodes(builder.graph):
         made, runs = node.output[0], []
         takes_rows = node.op_type == "Gather" and not any(axis.i for axis in node.attribute)
         if takes_rows and made.startswith(NETWORK) and node.input[1] in constants and made in shapes:
             rows = numpy_helper.to_array(constants[node.input[1]]).ravel()
             runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1) if rows.min() >= 0 else []
         if 0 < len(runs) <= _MOST_SLICES:
-            slices = [op("Slice", node.input[0], run[:1], run[-1:] + 1, [0]) for run in runs]
-            op("Reshape", op("Concat", *slices, axis=0), np.array(shapes[made], int), output=made)
+            slices = [builder("Slice", node.input[0], run[:1], run[-1:] + 1, [0]) for run in runs]
+            builder("Reshape", builder("Concat", *slices, axis=0), np.array(shapes[made], int), output=made)
         else:
-            op.graph.node.append(node)
-    replace_nodes(op.graph, op.graph.node)
+            builder.graph.node.append(node)
+    replace_nodes(builder.graph, builder.graph.node)
 
 
-def _halve_weights(op: Builder) -> None:
+def _halve_weights(builder: Builder) -> None:
     """Store as float16 each tensor that loses nothing by it, as a run's weights do. The engine casts it at loading."""
-    nodes = _take_nodes(op.graph)
-    for tensor in op.graph.initializer:
+    nodes = _take_nodes(builder.graph)
+    for tensor in builder.graph.initializer:
         if tensor.data_type != TensorProto.FLOAT or np.prod(tensor.dims) < _LEAST_TO_HALVE:
             continue
         name, values = tensor.name, numpy_helper.to_array(tensor)
@@ -67,5 +69,5 @@ def _halve_weights(op: Builder) -> None:
             halved = values.astype(np.float16)
         if np.array_equal(halved, values):
             tensor.CopyFrom(numpy_helper.from_array(halved, f"{name}.float16"))
-            op("Cast", tensor.name, to=TensorProto.FLOAT, output=name)
-    op.graph.node.extend(nodes)
+            builder("Cast", tensor.name, to=TensorProto.FLOAT, output=name)
+    builder.graph.node.extend(nodes)

@@ -1,6 +1,7 @@
 """A bundle's networks with their views and masks as constants, in a form that is fast in ONNX Runtime on a CPU."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -14,6 +15,7 @@ from edge_uq.bundle.store import Bundle
 from edge_uq.export.graph.editing import Builder, needed, renamed, replace_nodes
 from edge_uq.export.graph.view_graph import view_graph
 from edge_uq.export.precision.qdq import SAFE_WEIGHT_BITS
+from edge_uq.export.standalone.values import Value, op
 from edge_uq.runtime.batching import BatchPlanner
 from edge_uq.sampling.methods import Method
 
@@ -22,65 +24,69 @@ NETWORK = "network"
 _EVERYTHING = Capacity(1, 2**20, 2**20)
 
 
-def add_networks(op: Builder, planes: str, bundle: Bundle, method: Method, samples: int) -> tuple[str, str, str]:
-    """Return the (T, classes) samples, the (D,) features and the (K,) statistics of an input image's planes."""
-    spec, outputs = bundle.manifest.input, []
+class Sampled(NamedTuple):
+    samples: Value
+    """(T, classes)"""
+    features: Value
+    """(D,)"""
+    statistics: Value
+    """(K,)"""
+
+
+def add_networks(planes: Value, bundle: Bundle, method: Method, samples: int) -> Sampled:
+    """Return what the networks make of an input image's planes."""
+    manifest, graph, outputs = bundle.manifest, planes.builder.graph, []
     for number, _, batch in BatchPlanner(bundle).steps([method], range(samples), 0, _EVERYTHING):
-        name, feed = f"{NETWORK}{number}", graph_feed(np.zeros((1, *spec.shape), np.uint8), batch)
-        network, views = (
-            bundle.manifest.networks[number],
-            _add_views(op, planes, bundle.manifest, feed, f"viewer{number}/"),
-        )
-        joined = _joined(bundle, [network.backbone, network.head], views, feed, name)
-        if bundle.manifest.precision is Precision.INT8 and network.int8_weight_bits != SAFE_WEIGHT_BITS:
+        network, feed = manifest.networks[number], graph_feed(np.zeros((1, *manifest.input.shape), np.uint8), batch)
+        views = _add_views(planes, manifest, feed, f"viewer{number}/")
+        joined = _joined(bundle, [network.backbone, network.head], views, feed, f"{NETWORK}{number}")
+        if manifest.precision is Precision.INT8 and network.int8_weight_bits != SAFE_WEIGHT_BITS:
             _make_weights_unsigned(joined)
-        op.graph.node.extend(joined.node)
-        op.graph.initializer.extend(joined.initializer)
-        outputs.append([output.name for output in joined.output])
-    rows = op("Concat", *(probabilities for probabilities, _, _ in outputs), axis=0)
-    _, features, statistics = outputs[0]
-    return op("Slice", rows, [1], [1 + samples], [0]), features, statistics
+        graph.node.extend(joined.node)
+        graph.initializer.extend(joined.initializer)
+        outputs.append(Sampled(*(Value(planes.builder, output.name, is_float=True) for output in joined.output)))
+    rows = op("Concat", *(one.samples for one in outputs), axis=0)
+    return outputs[0]._replace(samples=op("Slice", rows, [1], [1 + samples], [0]))
 
 
-def _add_views(op: Builder, planes: str, manifest: Manifest, feed: Tensors, prefix: str) -> str:
+def _add_views(planes: Value, manifest: Manifest, feed: Tensors, prefix: str) -> str:
     """Add `view_graph`. Its grid is mirrored beforehand, once at loading: GridSample is much faster without that."""
-    spec = manifest.input
+    spec, builder = manifest.input, planes.builder
     viewer = view_graph(spec.shape[:2], manifest.views.shape(spec.height, spec.width))
-    names = {value.name: op("Identity", feed[value.name]) for value in viewer.input if value.name != "squares"}
+    names = {value.name: builder("Identity", feed[value.name]) for value in viewer.input if value.name != "squares"}
+    names["squares"] = op("Transpose", planes, perm=[0, 2, 3, 1]).name
     viewer = onnx.compose.add_prefix_graph(viewer, prefix, rename_inputs=False)
-    names["squares"] = op("Transpose", planes, perm=[0, 2, 3, 1])
-    op.graph.initializer.extend(viewer.initializer)
+    builder.graph.initializer.extend(viewer.initializer)
     for node in viewer.node:
         if node.op_type != "GridSample":
-            op.graph.node.append(renamed(node, names))
+            builder.graph.node.append(renamed(node, names))
             continue
         # Mirroring repeats every 4. Between the outer pixels' centres and the edge, it gives those pixels.
-        copies, grid = node.input
-        phase = op("Sub", grid, op("Mul", op("Floor", op("Div", op("Add", grid, 1.0), 4.0)), 4.0))
-        mirrored, last = op("Sub", 1.0, op("Abs", op("Sub", phase, 1.0))), 1 - 1 / np.array([spec.width, spec.height])
-        inside = op("Max", op("Min", mirrored, last), -last)
-        op("GridSample", copies, inside, mode="bilinear", padding_mode="zeros", output=node.output[0])
+        copies, grid = (Value(builder, name, is_float=True) for name in node.input)
+        phase, last = grid - op("Floor", (grid + 1) / 4) * 4, 1 - 1 / np.array([spec.width, spec.height])
+        mirrored = (1 - op("Abs", phase - 1)).at_most(last).at_least(-last)
+        op("GridSample", copies, mirrored, mode="bilinear", padding_mode="zeros", output=node.output[0])
     return str(viewer.output[0].name)
 
 
 def _joined(bundle: Bundle, files: Iterable[str], views: str, feed: Tensors, name: str) -> GraphProto:
     """Return stored graphs, one after the other, from `views` to OUTPUTS. Their other inputs become constants."""
     graph = helper.make_graph([], name, [], [])
-    op, known = Builder(graph, name), {"views": views}
+    builder, known = Builder(graph, name), {"views": views}
     for number, file in enumerate(files):
         stored = onnx.load(bundle.folder / file).graph
         nodes = needed(stored.node, [output.name for output in stored.output], stop_at=["views"])
-        own = [*(tensor.name for tensor in stored.initializer), *(made for node in nodes for made in node.output)]
-        names = {old: f"{name}/{number}/{old}" for old in own if old}
+        tensors = [*(tensor.name for tensor in stored.initializer), *(made for node in nodes for made in node.output)]
+        names = {old: f"{name}/{number}/{old}" for old in tensors if old}
         for given in ("views", *(value.name for value in stored.input)):
-            names[given] = known[given] if given in known else op("Identity", feed[given])
+            names[given] = known[given] if given in known else builder("Identity", feed[given])
         for tensor in stored.initializer:
             tensor.name = names[tensor.name]
         graph.initializer.extend(stored.initializer)
         graph.node.extend(renamed(node, names) for node in nodes)
         known |= {output.name: names[output.name] for output in stored.output}
     probabilities, *vectors = (known[output] for output in OUTPUTS)
-    for made in (probabilities, *(op("Reshape", vector, [-1]) for vector in vectors)):
+    for made in (probabilities, *(builder("Reshape", vector, [-1]) for vector in vectors)):
         graph.output.append(helper.make_tensor_value_info(made, TensorProto.FLOAT, None))
     replace_nodes(graph, graph.node)
     return graph

@@ -1,7 +1,7 @@
 """A standalone file's self-test: drawn frames, and for each the bounds of every output, taken from the runtime."""
 
 from collections.abc import Iterator
-from typing import Any, TypedDict
+from typing import Any
 
 import numpy as np
 
@@ -20,18 +20,8 @@ _TRIES = 9
 # Engines round differently, and a lower precision magnifies that. A change of light by this share does a little more.
 _EXACT_JITTER, _ROUNDED_JITTER = 0.0005, 0.015
 _LEAST_ROOM = 1e-5
-
-
-class Bounds(TypedDict):
-    low: list[float]
-    high: list[float]
-
-
-class Case(TypedDict):
-    shape: list[int]
-    image: str
-    """The frame's bytes, in hexadecimal."""
-    outputs: dict[str, Bounds]
+Case = dict[str, Any]
+"""A frame's `shape`, its bytes in hexadecimal as `image`, and for each of the `outputs` a `low` and a `high`."""
 
 
 def golden_cases(predictor: Predictor, method: Method, T: int, fixed: tuple[int, int] | None) -> list[Case]:
@@ -47,7 +37,7 @@ def golden_cases(predictor: Predictor, method: Method, T: int, fixed: tuple[int,
         tries = [(frame * gain + rng.random(frame.shape)).clip(0, 255).astype(np.uint8) for gain in gains]
         answers = [runtime_outputs(predictor, _stretched(one, fixed), method, T) for one in tries]
         bounds = {name: _bounds(np.array([answer[name] for answer in answers]), jitter) for name in answers[0]}
-        cases.append(Case(shape=list(frame.shape), image=frame.tobytes().hex(), outputs=bounds))
+        cases.append({"shape": frame.shape, "image": frame.tobytes().hex(), "outputs": bounds})
     return cases
 
 
@@ -101,8 +91,8 @@ def _frames(spec: InputSpec) -> list[Pixels]:
     return [np.pad(field, ((0, 0), (side // 8, side // 5), (0, 0))), strip]
 
 
-def _bounds(tries: np.ndarray, jitter: float) -> Bounds:
+def _bounds(tries: np.ndarray, jitter: float) -> dict[str, list[float]]:
     """Return the range of (tries, values). Floats get room on each side: twice that range, and a share."""
     low, high = tries.min(axis=0), tries.max(axis=0)
     room = 2 * (high - low) + jitter * np.abs(high) + _LEAST_ROOM if tries.dtype.kind == "f" else 0
-    return Bounds(low=(low - room).tolist(), high=(high + room).tolist())
+    return {"low": (low - room).tolist(), "high": (high + room).tolist()}

@@ -10,7 +10,6 @@ from edge_uq.backends.onnx_runtime import CPU, open_session
 from edge_uq.bundle.manifest import Precision, VariantName
 from edge_uq.bundle.store import Bundle
 from edge_uq.decision.ood_scores import DISTANCES
-from edge_uq.decision.verdict import method_calibration
 from edge_uq.errors import ExportError, UsageError
 from edge_uq.export.graph.editing import Builder, as_model, replace_nodes
 from edge_uq.export.standalone.fixed_graph import settled
@@ -19,7 +18,7 @@ from edge_uq.export.standalone.network_graph import add_networks
 from edge_uq.export.standalone.self_test import failures, golden_cases
 from edge_uq.export.standalone.verdict_graph import MIN_SIDE, REASONS, add_verdict
 from edge_uq.predictor import Predictor, Settings
-from edge_uq.result import CalibrationStatus, Verdict
+from edge_uq.result import Verdict
 from edge_uq.sampling.methods import Method
 from edge_uq.storage import atomic_file, check_writable
 
@@ -86,22 +85,22 @@ def _in_precision(bundle: Bundle, precision: Precision | str | None) -> Bundle:
 
 
 def _check_calibrated(predictor: Predictor, settings: Settings) -> None:
-    rule = predictor.decision_rule
-    if not (rule.calibration and (most := rule.max_calibrated_samples(settings.method))):
+    most = predictor.decision_rule.max_calibrated_samples(settings.method)
+    if not most:
         raise ExportError(
             f"{predictor.name} is not calibrated, so it has no verdict to give; calibrate it, or give --data"
         )
-    if method_calibration(rule.calibration, settings.method, settings.samples)[1] is CalibrationStatus.OTHER_T:
+    if settings.method.is_sampled and settings.samples > most:
         raise UsageError(f"{predictor.name} is calibrated up to T={most}; lower --T")
 
 
 def _model(predictor: Predictor, settings: Settings, frame: tuple[int, int] | None) -> onnx.ModelProto:
-    op, spec = Builder(helper.make_graph([], predictor.name, [], []), "op"), predictor.bundle.manifest.input
-    image = add_framing(op, spec, frame)
-    outputs = add_networks(op, image.planes, predictor.bundle, settings.method, settings.samples)
-    add_verdict(op, predictor.decision_rule, settings.method, settings.samples, spec, image, *outputs)
-    replace_nodes(op.graph, op.graph.node)
-    return settled(as_model(op.graph)) if frame else as_model(op.graph)
+    graph, spec = helper.make_graph([], predictor.name, [], []), predictor.bundle.manifest.input
+    image = add_framing(Builder(graph, "op"), spec, frame)
+    sampled = add_networks(image.planes, predictor.bundle, settings.method, settings.samples)
+    add_verdict(predictor.decision_rule, settings.method, settings.samples, spec, image, sampled)
+    replace_nodes(graph, graph.node)
+    return settled(as_model(graph)) if frame else as_model(graph)
 
 
 def _facts(predictor: Predictor, settings: Settings, frame: tuple[int, int] | None) -> dict[str, str]:
@@ -118,7 +117,7 @@ def _facts(predictor: Predictor, settings: Settings, frame: tuple[int, int] | No
         "precision": manifest.precision,
         "input": "image: uint8 (height, width, 3), upright, as rows of R, G, B in sRGB",
     }
-    lists = {
+    as_json = {
         "frame": frame,
         "size": manifest.size,
         "classes": predictor.classes,
@@ -128,6 +127,5 @@ def _facts(predictor: Predictor, settings: Settings, frame: tuple[int, int] | No
         "reasons": REASONS,
         "ood_scores": [name for name in DISTANCES if name in rule.distances.fitted],
     }
-    return {name: str(value) for name, value in facts.items()} | {
-        name: json.dumps(value, ensure_ascii=False) for name, value in lists.items()
-    }
+    facts |= {name: json.dumps(value, ensure_ascii=False) for name, value in as_json.items()}
+    return {name: str(value) for name, value in facts.items()}

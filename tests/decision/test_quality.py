@@ -70,8 +70,10 @@ def test_a_surround_hides_no_fault_and_is_none(level):
         *(scores(np.where(ring, skin, np.uint8(level)), way) for way in ("mask", "ignore")),
     )
     assert (masked["glare"], masked["too-bright"]) == (0, 0)
-    for name in ("too-dark", "blurred", "small-lesion"):
-        assert masked[name] == pytest.approx(plain[name], rel=0.4)
+    for name in ("too-dark", "small-lesion"):
+        assert masked[name] == pytest.approx(plain[name], rel=0.05)
+    # Nearly all the detail is at the lesion, so its mean rises as the field shrinks: to a circle of radius 71.
+    assert plain["blurred"] * 160**2 / (np.pi * 71**2) < masked["blurred"] < plain["blurred"]
     assert unmasked["blurred"] < 3 * plain["blurred"]
 
 

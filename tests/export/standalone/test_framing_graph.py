@@ -14,7 +14,7 @@ from edge_uq.decision import quality
 from edge_uq.export.graph.editing import Builder, as_model, replace_nodes
 from edge_uq.export.standalone.fixed_graph import settled
 from edge_uq.export.standalone.framing_graph import add_framing
-from edge_uq.export.standalone.quality_graph import add_quality
+from edge_uq.export.standalone.quality_graph import quality_scores
 from edge_uq.imaging.artefacts import round_field
 from edge_uq.imaging.input_spec import Fit, InputSpec, Interpolation, ResizeThenCrop, Surround
 from edge_uq.imaging.loading import load_input_image
@@ -29,11 +29,10 @@ STEPS = {
 SHAPES = [(1, 1), (1, 300), (7, 50), (24, 40), (32, 60), (53, 67), (83, 97), (75, 211), (230, 173)]
 
 
-def framing(spec, outputs=lambda op, image: image, fixed=None):
+def framing(spec, outputs=lambda image: image, fixed=None):
     graph = helper.make_graph([], "g", [], [])
-    op = Builder(graph, "op")
-    for name in outputs(op, add_framing(op, spec, fixed)):
-        graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, None))
+    for value in outputs(add_framing(Builder(graph, "op"), spec, fixed)):
+        graph.output.append(helper.make_tensor_value_info(value.name, TensorProto.FLOAT, None))
     replace_nodes(graph, graph.node)
     assert all(node.attribute for node in graph.node if node.op_type == "Transpose")
     assert TensorProto.DOUBLE not in [node.attribute[0].i for node in graph.node if node.op_type == "Cast"]
@@ -50,14 +49,16 @@ def width_first(image, size, resample, box=None, resize=Image.Image.resize):
 
 
 def gaps(graph, frame, spec):
-    expected, (planes, size, magnification, oversized) = load_input_image(frame, spec), graph(frame)
-    assert (tuple(size), magnification[0], oversized[0]) == (expected.frame, pytest.approx(expected.magnification), 0)
+    expected, (planes, size, magnification, longest_side) = load_input_image(frame, spec), graph(frame)
+    assert (tuple(size), magnification[0]) == (expected.frame, pytest.approx(expected.magnification))
+    assert longest_side[0] == max(frame.shape)
     return np.abs(planes[0].transpose(1, 2, 0) - expected.pixels)
 
 
 @pytest.mark.parametrize(("fit", "interpolation", "steps"), list(itertools.product(Fit, Interpolation, STEPS)))
 def test_every_framing_gives_the_runtimes_input_image(fit, interpolation, steps, monkeypatch):
     if steps == "widened":
+        # Only here does Pillow 13 resize the height first, which the graph never does. The bounds below still hold.
         monkeypatch.setattr(Image.Image, "resize", width_first)
     spec = InputSpec(
         height=24, width=40, fit=fit, interpolation=interpolation, two_steps=STEPS[steps], fill=(9, 99, 199)
@@ -112,14 +113,9 @@ def test_a_fixed_size_frames_a_field_of_any_size_anywhere(fit, interpolation, st
 @pytest.mark.parametrize("shape", [(160, 160), (90, 131), (10, 10)])
 def test_its_quality_scores_are_the_runtimes(shape):
     spec, rng = InputSpec(height=shape[0], width=shape[1], fit="squash", surround="crop"), np.random.default_rng(0)
-    names = [name for name in quality.CHECKS if name != "heavily-compressed"]
-
-    def scores(op, image):
-        found, highest = add_quality(op, image, spec)
-        return [op("Concat", *(found[name] for name in names), highest, axis=0)]
-
-    graph, skin = framing(spec, scores), cv2.resize(blob("mel", 1), (203, 151))
+    graph = framing(spec, lambda image: quality_scores(image, spec).values())
+    skin = cv2.resize(blob("mel", 1), (203, 151))
     glaring = cv2.circle(skin.copy(), (90, 70), 30, (255, 255, 255), cv2.FILLED)
     for frame in (skin, 0 * skin, glaring, skin[:40, :170], *(round_field(skin, rng) for _ in range(12))):
-        expected = quality.measure(load_input_image(frame, spec), spec)[[*map(list(quality.CHECKS).index, names), -1]]
-        np.testing.assert_allclose(graph(frame)[0], expected, rtol=3e-3, atol=1e-4)
+        expected = quality.by_name(quality.measure(load_input_image(frame, spec), spec))
+        np.testing.assert_allclose(np.concatenate(graph(frame)), list(expected.values()), rtol=3e-3, atol=1e-4)

@@ -8,11 +8,14 @@ from onnx import TensorProto, helper
 from edge_uq.backends.onnx_runtime import CPU, open_session
 from edge_uq.export.graph.editing import Builder, as_model
 from edge_uq.export.standalone.rounding_graph import rounded_product, walk_residues
+from edge_uq.export.standalone.values import Value
 
 
 def as_function(build):
     graph = helper.make_graph([], "g", [helper.make_tensor_value_info(n, TensorProto.INT64, None) for n in "abc"], [])
-    graph.output.append(helper.make_tensor_value_info(build(Builder(graph, "op"), *"abc"), TensorProto.INT64, None))
+    builder = Builder(graph, "op")
+    made = build(*(Value(builder, name, is_float=False) for name in "abc"))
+    graph.output.append(helper.make_tensor_value_info(made.name, TensorProto.INT64, None))
     session = open_session(as_model(graph).SerializeToString(), CPU)
     return lambda *values: session.run(None, {n: np.array(v) for n, v in zip("abc", values, strict=True)})[0]
 
@@ -31,7 +34,7 @@ def test_a_half_goes_the_way_that_it_does_in_python():
 
 def test_a_walk_falls_short_of_an_edge_where_it_does_in_doubles():
     count, rng, shortfalls = 300, np.random.default_rng(0), 0
-    residues = as_function(lambda op, *operands: walk_residues(op, *operands, count))
+    residues = as_function(lambda *operands: walk_residues(*operands, count))
     for _ in range(1500):
         steps, length = int(rng.choice([3, 24, 45, 160, 224, 299, 300])), 2 * int(2 ** rng.uniform(0, 12))
         start = int(rng.choice([0, 0, 1, 3, rng.integers(100), rng.integers(8000)]))
