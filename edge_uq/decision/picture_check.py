@@ -27,7 +27,8 @@ class PictureCheck:
         """Return (...) for each reason: the highest row's score where that row is its own, and else minus infinity."""
         rows = np.vecdot(self.weights, statistics[..., None, :]) + self.biases
         highest, leader = rows.max(axis=-1), rows.argmax(axis=-1)
-        return {name: np.where(is_its_row[leader], highest, -np.inf) for name, is_its_row in self.rows_by_name.items()}
+        leads = np.array([gives[leader] for gives in self.rows_by_name.values()])
+        return dict(zip(self.rows_by_name, np.where(leads, highest, -np.inf), strict=True))
 
     @cached_property
     def rows_by_name(self) -> dict[str, Flags]:

@@ -163,7 +163,9 @@ class Picture:
     def __init__(self, image: InputImage, spec: InputSpec) -> None:
         self._field = None if spec.surround is Surround.IGNORE else field_mask(image.pixels)
         self._green, self._spec = cv2.extractChannel(image.pixels, 1).astype(np.float32), spec
-        inside = image.pixels if self._field is None else image.pixels[self._field][None]
+        inside = image.pixels
+        if self._field is not None:
+            inside = np.compress(self._field.ravel(), inside.reshape(1, -1, 3), axis=1)
         # These three hold whole levels, to be compared or given to `mean`. Arithmetic on them would wrap around.
         self.levels, self.channels = inside.reshape(len(inside), -1), cv2.split(inside)
         self.darkest = reduce(np.minimum, self.channels)
@@ -174,7 +176,8 @@ class Picture:
 
     def mean(self, values: np.ndarray) -> float:
         """Return the mean of levels over the field of view, or the share of it in which a comparison holds."""
-        return cv2.sumElems(values.view(np.uint8))[0] / values.size
+        total = np.count_nonzero(values) if values.dtype == bool else cv2.norm(values, cv2.NORM_L1)
+        return float(total / values.size)
 
     def detail(self, cell: int) -> Floats:
         """Return the cells' mean second difference in each of four directions. Motion blurs only one of them."""
@@ -223,7 +226,7 @@ def measure(image: InputImage, spec: InputSpec, wanted: Collection[str] = CHECKS
 
 
 def by_name(stored: Floats) -> dict[str, Floats]:
-    """Return each check's own (...) values, from `measure`'s (..., scores). Older ones lack the later checks."""
-    *scores, highest = np.moveaxis(stored, -1, 0)
+    """Return each check's own values, from `measure`'s (scores,) or (N, scores). Older ones lack the later checks."""
+    *scores, highest = stored.T
     named = {name: check.sign * score for (name, check), score in zip(CHECKS.items(), scores, strict=False)}
     return named | {HIGHEST: highest}
