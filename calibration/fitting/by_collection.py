@@ -21,4 +21,5 @@ def loosest(fit: Callable[[Floats], Floats | float], scores: Floats, collections
     How a picture looks depends on its clinic. Over all, nearly every false alarm would fall on the least usual one.
     """
     large = [] if collections is None else np.flatnonzero(np.bincount(collections) >= _MIN_IMAGES).tolist()
-    return np.max([fit(scores), *(fit(scores[collections == number]) for number in large)], axis=0)
+    parts = [scores, *(scores[collections == number] for number in large)]
+    return np.array([fit(part) for part in parts]).max(axis=0)

@@ -92,8 +92,12 @@ class Measurement:
         tensors = {f"samples/{method}": samples[:] for method, samples in held.samples.items()}
         tensors |= {f"scores/{name}": scores for name, scores in held.distances.items()}
         tensors |= {f"distances/{name}": array for name, array in self.distances.tensors().items()}
-        optional = {"quality_limits": held.quality_thresholds, "quality": held.quality, "features": self.features}
-        optional["collections"] = held.collections
+        optional = {
+            "quality_limits": held.quality_thresholds,
+            "quality": held.quality,
+            "collections": held.collections,
+            "features": self.features,
+        }
         tensors |= {name: array for name, array in optional.items() if array is not None}
         return tensors | {"labels": held.labels, "lesions": held.lesions}
 
