@@ -60,7 +60,7 @@ def explain(
     fitted, policy = None, calibration.policy if calibration else None
     critical = policy.critical if policy else ()
     titles = {name: sampler.manifest.title(name) for name in rule.classes}
-    scores = []
+    scores: list[Score] = []
     if calibration and result.calibration is not CalibrationStatus.NONE:
         fitted = method_calibration(calibration, result.method, count)[0]
         scores += answer_scores(result, calibration, fitted, titles)

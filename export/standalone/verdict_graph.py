@@ -72,7 +72,8 @@ def add_verdict(rule: DecisionRule, method: Method, T: int, spec: InputSpec, ima
 
     ood_limits = limits.ood_limits(rule.ood_thresholds(method, T))
     failed = limits.failures(_OWN_LIMITS + rule.picture_limits(scores) + ood_limits + accept_rule.limits(), scores)
-    reasons = op("Concat", *(failed[one].as_float() if one in failed else [0.0] for one in REASONS), axis=0)
+    never = mean.constant([0.0])
+    reasons = op("Concat", *(failed[one].as_float() if one in failed else never for one in REASONS), axis=0)
     retake = (reasons * [one in quality.RETAKE_REASONS for one in REASONS]).max()
     ood = op("Max", *(failed[limit.reason].as_float() for limit in ood_limits))
 
