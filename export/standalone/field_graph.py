@@ -8,14 +8,14 @@ from edge_uq.imaging.input_spec import InputSpec, Surround
 
 
 def field_box(channels: list[Value], size: Value) -> tuple[Value, Value]:
-    """Return the corner and the size of `field_of_view.field_box`, from a frame's three (width, 1, height) channels.
+    """Return the corner and the size of `field_of_view.field_box`, from a frame's three (width, height) channels.
 
     Like the frame's `size`, each is int64 (x, y).
     """
-    content, sides = _content(channels, axes=(0, 2)), size.as_float()
+    content, sides = _content(channels, axes=(0, 1)), size.as_float()
     starts, stops = [], []
-    for axis, summed in ((0, [1, 2]), (1, [0, 1])):
-        filled = op("ReduceSum", content, summed, keepdims=0) > sides[1 - axis] * STRAY_SHARE
+    for axis in (0, 1):
+        filled = op("ReduceSum", content, [1 - axis], keepdims=0) > sides[1 - axis] * STRAY_SHARE
         place = places(size[axis])
         starts.append(op("Where", filled, place, sides[axis]).min())
         stops.append(op("Where", filled, place, -1.0).max() + 1)

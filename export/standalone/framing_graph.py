@@ -69,10 +69,12 @@ def add_framing(builder: Builder, spec: InputSpec, fixed: tuple[int, int] | None
         given = given.as_float()
         levels = op("Slice", given, [0, 0], [MAX_SIDE, MAX_SIDE], [0, 1])
     size = op("Shape", levels)[_SWAPPED]
-    columns = op("Reshape", _transposed(levels.reshape(0, -1)), op("Concat", [-1, 3], size[[1]], axis=0))
+    # (width, 3 * height). With the channels as an axis, ONNX Runtime would move the Transpose to a slower place.
+    columns = op("Reshape", _transposed(levels.reshape(0, -1)), size * [1, 3])
     corner, frame = size * 0, size
     if spec.surround is Surround.CROP:
-        corner, frame = field_box([op("Gather", columns, [channel], axis=1) for channel in range(3)], size)
+        channels = [op("Slice", columns, size[[1]] * one, size[[1]] * (one + 1), [1]) for one in range(3)]
+        corner, frame = field_box(channels, size)
 
     target = size.constant([spec.width, spec.height])
     placed = _two_steps(frame, target, spec.two_steps, spec.fit) if spec.two_steps else _FITS[spec.fit](frame, target)
@@ -83,7 +85,7 @@ def add_framing(builder: Builder, spec: InputSpec, fixed: tuple[int, int] | None
         return _resized(spec, lines, placement, side, outputs)
 
     # Pillow rounds after each pass. It resizes the width first, unless a new release meets a very tall frame.
-    narrowed, shown_columns = resized(columns.reshape(0, -1), 0, spec.width)
+    narrowed, shown_columns = resized(columns, 0, spec.width)
     pixels, shown_rows = resized(_transposed(narrowed.reshape(3 * spec.width, -1)), 1, spec.height)
     planes = op("Transpose", pixels.reshape(1, *spec.shape), perm=[0, 3, 1, 2])
     if spec.fit is Fit.PAD or spec.two_steps:
