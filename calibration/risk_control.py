@@ -11,7 +11,7 @@ import numpy as np
 from scipy import special, stats
 
 from edge_uq.arrays import Flags, Floats, Integers
-from edge_uq.decision.thresholds import CONFIDENCE_LEVEL, PromisedGroup
+from edge_uq.decision.thresholds import CONFIDENCE_LEVEL, DEFAULT_SENSITIVITY, PromisedGroup
 
 MAX_RISK = 0.5
 """No image is cleared whose lesion is more likely critical than not."""
@@ -38,17 +38,24 @@ def allowed_errors(count: Integers | int, rate: float) -> Integers:
 def promised_groups(
     labels: Integers, lesions: Integers, classes: Sequence[str], critical: Sequence[str], sensitivity: float
 ) -> list[PromisedGroup]:
-    """Return a group for each critical class with enough lesions for the sensitivity, and one for all the others."""
+    """Return a group for each critical class with enough lesions for the sensitivity, and one for all the others.
+
+    Nothing is known of a class without a lesion, so it cannot join the others. It takes their place, and has no bound.
+    """
     rate = 1 - sensitivity
 
     def group(names: Sequence[str]) -> PromisedGroup:
         count = len(np.unique(lesions[np.isin(labels, [classes.index(name) for name in names])]))
         allowed = int(allowed_errors(count, rate))
+        # A pool's misses could all be of one hard class. Higher sensitivities inherit the default's threshold.
+        if len(names) > 1 and sensitivity <= DEFAULT_SENSITIVITY:
+            allowed = min(allowed, 0)
         return PromisedGroup(classes=tuple(names), lesions=count, max_cleared=None if allowed < 0 else allowed)
 
     each = [group([name]) for name in critical]
     scarce = [one.classes[0] for one in each if one.max_cleared is None]
-    return [one for one in each if one.max_cleared is not None] + ([group(scarce)] if scarce else [])
+    absent = [one.classes[0] for one in each if not one.lesions]
+    return [one for one in each if one.max_cleared is not None] + ([group(absent or scarce)] if scarce else [])
 
 
 def lowest_of_each(risk: Floats, lesions: Integers) -> Floats:

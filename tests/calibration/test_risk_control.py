@@ -46,6 +46,21 @@ def test_scarce_critical_classes_are_promised_together_or_not_at_all():
     assert groups([80, 30, 20, 5]) == [("a", 80, 1), ("bc", 50, 0)]
     assert groups([80, 45, 20, 5], photographs=3) == [("a", 80, 1), ("b", 45, 0), ("c", 20, None)]
     assert groups([80, 45, 0, 5])[-1] == ("c", 0, None)
+    # The bound would let two of these 120 be cleared, and both could be of one class.
+    assert groups([40, 40, 40, 5]) == [("abc", 120, 0)]
+    # A class of which nothing is known cannot lean on the others.
+    assert groups([40, 40, 0, 5]) == [("c", 0, None)]
+
+
+def test_a_hard_class_does_not_hide_in_a_pool_of_easy_ones():
+    classes = ["akiec", "bcc", "mel", "scc", "nv"]
+    labels = np.repeat(np.arange(5), [40, 40, 20, 40, 200])
+    risk = np.where(labels == 4, 0.001, 0.9)
+    risk[labels == 2] = np.linspace(0.01, 0.39, 20)
+    probabilities = np.c_[np.tile(risk[:, None] / 4, 4), 1 - risk]
+    promises = Promises(labels, np.arange(len(labels)), classes, make_policy(classes, classes[:4]))
+    # The pool's bound alone gives 0.07, which clears three of the 20 melanomas.
+    assert promises.risk_thresholds(probabilities)[0.95] == pytest.approx(0.01)
 
 
 def test_a_higher_sensitivity_never_clears_more_by_pooling_a_hard_class_with_an_easy_one():
