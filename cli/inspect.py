@@ -131,7 +131,7 @@ def refers_everything(bundle: Bundle, method: Method) -> str | None:
 
 
 def promise(calibration: Calibration) -> str:
-    """Return what the calibration promises, and on how many lesions, in a sentence or two."""
+    """Return what the calibration promises, and on how many lesions, in a few sentences."""
     policy, groups = calibration.policy, calibration.promised
     promises, notes = [], []
     if policy.max_error is not None:
@@ -156,6 +156,11 @@ def promise(calibration: Calibration) -> str:
         notes.append("`accept` means that the critical classes are ruled out; the label is advice.")
     if calibration.lesions is None:
         notes.append("Each image was counted as a lesion, since its run does not say which show the same one.")
+    else:
+        notes.append(
+            f"Its {sum(calibration.class_counts)} images were counted as {calibration.lesions} lesions. An image "
+            "without a lesion or patient id counts as one of its own; if such images share lesions, less is assured."
+        )
     stated = [f"With {CONFIDENCE_LEVEL:.0%} confidence, {', and '.join(promises)}."] if promises else []
     return " ".join([*stated, *notes])
 

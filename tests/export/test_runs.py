@@ -140,7 +140,9 @@ def test_it_says_first_what_its_images_support_and_clears_nothing_beyond_that(cl
 
 def test_inspect_states_the_promise_and_the_confidence_of_two(cli, bundle, travelled, tmp_path):
     promise = "at most 12% of the lesions of each of mel (20 lesions) are cleared."
-    assert f"With 90% confidence, {promise} `accept` means" in cli("inspect", bundle.folder).out
+    shown = cli("inspect", bundle.folder).out
+    assert f"With 90% confidence, {promise} `accept` means" in shown
+    assert "Its 70 images were counted as 70 lesions. An image without a lesion or patient id counts as" in shown
     assert (
         cli("export", travelled.folder, "--max-error", 0.05, "--sensitivity", 0.88, "--out", tmp_path / "out").status
         == 0
