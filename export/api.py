@@ -12,6 +12,7 @@ from torch import nn
 from edge_uq.bundle.manifest import Precision
 from edge_uq.bundle.signatures import making_a_bundle
 from edge_uq.bundle.store import Bundle
+from edge_uq.calibration.fitting.advice import refuse_training_set
 from edge_uq.calibration.fitting.measurement import CalibrationImages, of_known_classes, select_held_out
 from edge_uq.data.datasets import read_labelled
 from edge_uq.data.grouping import group_images
@@ -224,6 +225,7 @@ def _images(
     lesions = {image.example.lesion for image in train} - {""}
     trained_on = [*train, *(image for image in offered if image.example.lesion in lesions)]
     seen = {Split.TRAIN: list(dict.fromkeys(image.fingerprint.hex() for image in trained_on))}
+    refuse_training_set(data, offered, seen)
     held_out = select_held_out(offered, seen, data)
     trained_classes = {class_key(image.example.label) for image in train or held_out}
     if absent := sorted({class_key(image.example.label) for image in held_out} - trained_classes):

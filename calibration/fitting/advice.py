@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -13,15 +14,32 @@ from edge_uq.calibration.fitting.promises import Promises
 from edge_uq.calibration.fitting.screening import Screening
 from edge_uq.calibration.samples import summarise
 from edge_uq.data.datasets import class_numbers
+from edge_uq.data.grouping import GroupedImage
+from edge_uq.data.names import split_named
 from edge_uq.decision import thresholds
 from edge_uq.decision.correction import CORRECTION
 from edge_uq.decision.thresholds import Calibration, Policy, PromisedGroup
 from edge_uq.decision.verdict import AcceptRule, method_calibration
+from edge_uq.errors import DataError
+from edge_uq.names import Split, SplitFingerprints
 from edge_uq.progress import format_names
 
 log = logging.getLogger(__name__)
 
 _TIMES_AS_MANY = 3
+
+
+def refuse_training_set(data: Path, images: Sequence[GroupedImage], seen: SplitFingerprints) -> None:
+    """Raise DataError for a set that is named for training, unless a split or the model's record says more."""
+    if seen.get(Split.TRAIN) or any(image.example.given_split for image in images):
+        return
+    path = data.resolve()
+    named = (split_named(path.stem) or split_named(path.parent.name)) if path.is_file() else split_named(path.name)
+    if named == Split.TRAIN:
+        raise DataError(
+            f"{data}: its name says that these are training images, whose thresholds would accept far too much; "
+            "give images that did not train the network or, if these did not, rename the set"
+        )
 
 
 def report_support(

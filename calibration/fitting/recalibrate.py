@@ -10,7 +10,7 @@ from typing import Literal
 from edge_uq.bundle.manifest import VariantName, check_version
 from edge_uq.bundle.store import Bundle, check_replaceable
 from edge_uq.calibration.fitting.adaptation import adapted
-from edge_uq.calibration.fitting.advice import report_outlook, report_support
+from edge_uq.calibration.fitting.advice import refuse_training_set, report_outlook, report_support
 from edge_uq.calibration.fitting.fit import UnlabelledSamples, fit_calibration, refit_without_labels
 from edge_uq.calibration.fitting.measurement import (
     CalibrationImages,
@@ -95,6 +95,7 @@ def calibrate(
     images, seen = group_images(examples, track), bundle.seen()
     if labelled:
         images = of_known_classes(images, classes, data, ", or give --unlabelled")
+        refuse_training_set(data, images, seen)
     images = select_held_out(images, seen, data)
     fingerprints = [image.fingerprint.hex() for image in (*images, *field_images)]
     if labelled:

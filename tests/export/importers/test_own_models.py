@@ -15,6 +15,7 @@ from torchvision.transforms import v2
 
 from edge_uq import Method, Predictor, UsageError
 from edge_uq.backends.onnx_runtime import CPU, open_session
+from edge_uq.calibration.fitting.recalibrate import calibrate
 from edge_uq.errors import DataError, ExportError
 from edge_uq.export import export, write_standalone
 from edge_uq.sampling.masks import draw_masks
@@ -378,3 +379,28 @@ def test_an_onnx_files_own_class_names_are_used_and_what_is_assumed_is_printed(c
     finished = cli("export", own, "--rename", "melanoma=mel", "--std", 1, "--out", tmp_path / "out")
     assert "say: --fit crop --interpolation bilinear --crop 1 --mean 0.485,0.456,0.406 --channels rgb." in finished.err
     assert list(Predictor(tmp_path / "out").classes) == CLASSES
+
+
+@pytest.mark.parametrize("name", ["train", "Training_Set", "train.csv", "train/labels.csv"])
+def test_a_set_that_is_named_for_training_does_not_calibrate_a_network_whose_training_images_are_unknown(
+    tmp_path, name
+):
+    data = tmp_path / name
+    folder = write_set(data.parent if data.suffix else data, dict.fromkeys(CLASSES, 8))
+    if data.suffix:
+        rows = [f"{path.relative_to(folder).as_posix()},{path.parent.name}" for path in folder.glob("*/*")]
+        data.write_text("\n".join(["image,label", *rows]))
+    with pytest.raises(DataError, match="its name says that these are training images"):
+        export(Handwritten(), tmp_path / "out", data=data, method="single", **OPTIONS)
+
+
+def test_calibrate_refuses_such_a_set_too_until_the_training_images_are_known(tmp_path):
+    named, real = (
+        write_set(tmp_path / name, dict.fromkeys(CLASSES, 8), seed) for name, seed in (("train", 0), ("real", 100))
+    )
+    options = OPTIONS | {"method": "single"}
+    with pytest.raises(DataError, match="its name says that these are training images"):
+        calibrate(named, export(Handwritten(), tmp_path / "bare", **options).folder, tmp_path / "out")
+    known = export(Handwritten(), tmp_path / "known", data=named, training_data=real, **options)
+    for bundle in (known, calibrate(named, known.folder, tmp_path / "out")):
+        assert bundle.calibration("cpu")[0].class_counts == (8, 8, 8)
