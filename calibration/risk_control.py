@@ -40,7 +40,7 @@ def promised_groups(
 ) -> list[PromisedGroup]:
     """Return a group for each critical class with enough lesions for the sensitivity, and one for all the others.
 
-    Nothing is known of a class without a lesion, so it cannot join the others. It takes their place, and has no bound.
+    Nothing is known of a class without a lesion, so no bound on the others covers it. It then takes their place.
     """
     rate = 1 - sensitivity
 
@@ -55,7 +55,9 @@ def promised_groups(
     each = [group([name]) for name in critical]
     scarce = [one.classes[0] for one in each if one.max_cleared is None]
     absent = [one.classes[0] for one in each if not one.lesions]
-    return [one for one in each if one.max_cleared is not None] + ([group(absent or scarce)] if scarce else [])
+    if absent and group(scarce).max_cleared is not None:
+        scarce = absent
+    return [one for one in each if one.max_cleared is not None] + ([group(scarce)] if scarce else [])
 
 
 def lowest_of_each(risk: Floats, lesions: Integers) -> Floats:

@@ -50,6 +50,7 @@ def test_scarce_critical_classes_are_promised_together_or_not_at_all():
     assert groups([40, 40, 40, 5]) == [("abc", 120, 0)]
     # A class of which nothing is known cannot lean on the others.
     assert groups([40, 40, 0, 5]) == [("c", 0, None)]
+    assert groups([10, 10, 0, 5]) == [("abc", 20, None)]
 
 
 def test_a_hard_class_does_not_hide_in_a_pool_of_easy_ones():
