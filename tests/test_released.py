@@ -60,6 +60,15 @@ def test_a_format_1_run_exports_with_its_calibration_and_says_that_it_counts_ima
     assert "Each image was counted as a lesion" in cli("inspect", exported.folder).out
 
 
+@pytest.mark.parametrize(("version", "max_cleared"), [(1, 0), (2, 0), (3, 1)])
+def test_a_run_that_does_not_know_its_lesions_clears_no_critical_calibration_image(version, max_cleared, tmp_path):
+    # A sensitivity of 0.8 lets one of 20 separate lesions be cleared, but none of 11 to 17.
+    run = Run.open(FORMAT_1.with_name(f"format-{version}") / "run")
+    exported = export_runs([run], ExportOptions(tmp_path / "out", T=2, sensitivity=0.8))
+    (promised,) = exported.calibration("cpu")[0].promised
+    assert (promised.lesions, promised.max_cleared) == (20, max_cleared)
+
+
 @pytest.mark.parametrize("source", ["bundle", "run"])
 @pytest.mark.parametrize(("version", "options"), [(2, {}), (3, {"precision": Precision.INT8, "sensitivity": 0.88})])
 def test_later_formats_give_every_field_of_their_answers(source, version, options, tmp_path):

@@ -105,7 +105,8 @@ def report_outlook(
         return float((decisions.accepted & ~rule.is_critical[decisions.labels])[harmless].mean())
 
     rules = {point.sensitivity: rule.at(point) for point in fitted.alternatives} | {policy.sensitivity: rule}
-    promises = Promises(held.labels, held.lesions, classes, policy, earlier if calibration.maker else None)
+    earlier = earlier if calibration.maker else None
+    promises = Promises(held.labels, held.lesions, classes, policy, earlier, calibration.lesions is not None)
     log.info("of the %d harmless calibration images:", harmless.sum())
     hoped_threshold = risk_control.MAX_RISK  # As in the fit, no higher sensitivity gets a looser threshold.
     for rate, promised in promises.groups.items():

@@ -44,13 +44,14 @@ def fit_calibration(
     policy: Policy,
     field: UnlabelledSamples | None = None,
     earlier: Calibration | None = None,
+    knows_lesions: bool = True,
 ) -> Calibration:
     """Return the calibration of every method at every T, and under the stopping rule.
 
     `earlier` is that of the bundle which is calibrated again.
     """
     inherited = earlier if earlier and earlier.by_method.keys() >= held.samples.keys() else None
-    promises = Promises(held.labels, held.lesions, classes, policy, inherited)
+    promises = Promises(held.labels, held.lesions, classes, policy, inherited, knows_lesions)
     fitter, correction = MethodFitter(promises), held.distances.get(CORRECTION)
     screening = fit_screening(held, policy, earlier)
     always_screened = screening.reasons(held)
@@ -72,7 +73,7 @@ def fit_calibration(
     calibration = Calibration(
         class_counts=tuple(np.bincount(held.labels, minlength=len(classes)).tolist()),
         by_method={method: fit_each_count(method, samples) for method, samples in held.samples.items()},
-        lesions=len(np.unique(held.lesions)),
+        lesions=len(np.unique(held.lesions)) if knows_lesions else None,
         promised=tuple(promises.promised),
         maker=promises.maker,
         **_label_free_fields(held, screening, policy, field),

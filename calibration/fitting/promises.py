@@ -37,6 +37,8 @@ class Promises:
     policy: Policy
     earlier: Calibration | None = None
     """At a site, the calibration that the bundle came with."""
+    knows_lesions: bool = True
+    """Otherwise `lesions` numbers the images, as in the samples of an old run."""
 
     @cached_property
     def is_critical(self) -> Flags:
@@ -115,7 +117,11 @@ class Promises:
         """The site's own groups come before the maker's, and must bound at least one class."""
 
         def groups_of(names: Sequence[str]) -> list[PromisedGroup]:
-            return risk_control.promised_groups(self.labels, self.lesions, self.classes, names, sensitivity)
+            found = risk_control.promised_groups(self.labels, self.lesions, self.classes, names, sensitivity)
+            if self.knows_lesions:
+                return found
+            # Only the threshold that clears none is the same however the images group into lesions.
+            return [group.model_copy(update={"max_cleared": 0}) if group.max_cleared else group for group in found]
 
         maker, critical = self.maker, self.policy.critical
         if not maker or sensitivity > maker.sensitivity:

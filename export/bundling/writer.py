@@ -190,10 +190,8 @@ class _Export:
             )
             return _Calibrated(bundle)
         policy = self.options.policy(model.classes)
-        calibration = fit_calibration(cache.measurement.held, model.classes, policy)
-        lesions = calibration.lesions if cache.knows_lesions else None
-        facts = {"inherited": not self.images, "build": sampler.build, "lesions": lesions}
-        calibration = calibration.model_copy(update=facts)
+        calibration = fit_calibration(cache.measurement.held, model.classes, policy, knows_lesions=cache.knows_lesions)
+        calibration = calibration.model_copy(update={"inherited": not self.images, "build": sampler.build})
         if self.images and bundle.manifest.precision is Precision.FP32:
             self.measured[Precision.FP32] = cache
         bundle = bundle.with_calibration(sampler.backend, calibration, cache.measurement.distances)
@@ -212,7 +210,7 @@ class _Export:
         if missing := format_names(method for method in methods if method not in stored.measurement.held.samples):
             log.warning("the run was never calibrated for %s, which will refer every image; give --data", missing)
         if not stored.knows_lesions:
-            log.warning("the run's samples do not say which images show one lesion, so each counts as one; give --data")
+            log.warning("the run's samples do not say which images show one lesion, so fewer are cleared; give --data")
         return replace(stored, measurement=stored.measurement.of_methods(methods, self.options.T))
 
     def _gated(self, lower: _Calibrated, exact: _Calibrated, emulated: Bundle | None = None) -> _Calibrated:
