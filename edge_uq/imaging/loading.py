@@ -13,7 +13,8 @@ from typing import Literal, TypeAlias
 import cv2
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, TiffImagePlugin, UnidentifiedImageError
+from PIL.ExifTags import Base as Tag
 
 from edge_uq.arrays import Pixels
 from edge_uq.errors import EdgeUQError, ImageError, TooManyPixelsError, UsageError
@@ -28,6 +29,10 @@ Channels: TypeAlias = Literal["rgb", "bgr"]
 
 MAX_FILE_BYTES = 512_000_000
 _PILLOW_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP")
+# The subfile types of a plain picture and of a document's page. The others are reduced copies, masks and maps.
+_TIFF_PICTURES = (0, 2)
+# No pyramid has more levels.
+_MAX_TIFF_PAGES = 32
 
 
 @dataclass(frozen=True)
@@ -152,10 +157,33 @@ def _decode(content: bytes, min_side: int | None, max_pixels: int, exif_colours:
         image = open_within(file, _PILLOW_FORMATS, max_pixels)
     except UnidentifiedImageError as error:
         raise ImageError("not a JPEG, PNG, TIFF, BMP, WebP, HEIC or DICOM image, or its header is damaged") from error
+    if _holds_another_picture(image, content):
+        raise ImageError(f"the {image.format} file holds several pages or frames; save the one to be judged")
     width = image.width
     if min_side:
         image.draft(None, (min_side, min_side))
     return _upright(image, round(width / image.width), exif_colours)
+
+
+def _holds_another_picture(image: Image.Image, content: bytes) -> bool:
+    """Thumbnails, a pyramid's levels, masks, depth and gain maps and the other eye of an MPO do not count."""
+    if not isinstance(image, TiffImagePlugin.TiffImageFile):
+        return image.format != "MPO" and getattr(image, "is_animated", False)
+    # Only the tags are read, since Pillow cannot turn to a page that holds a mask.
+    file, offset = io.BytesIO(content), image.tag_v2.next
+    header = content[: 16 if b"+" in content[2:4] else 8]  # A BigTIFF's is longer.
+    for _ in range(_MAX_TIFF_PAGES):
+        if not 0 < offset < len(content):
+            return False
+        page = TiffImagePlugin.ImageFileDirectory_v2(header)
+        file.seek(offset)
+        page.load(file)
+        # Not every writer marks a reduced copy as one.
+        is_reduced = 2 * page.get(Tag.ImageWidth, 0) <= image.tag_v2[Tag.ImageWidth] + 1
+        if page.get(Tag.NewSubfileType, 0) in _TIFF_PICTURES and not is_reduced:
+            return True
+        offset = page.next
+    return True
 
 
 def _upright(image: Image.Image, reduction: int, exif_colours: bool) -> _Decoded:

@@ -10,7 +10,7 @@ import pillow_heif
 import pydicom
 import pytest
 from drawn import blob, centre_square
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, TiffImagePlugin
 from pydicom.data import get_testdata_file
 
 from edge_uq import ImageError, UsageError
@@ -37,6 +37,44 @@ def test_ordinary_files_are_read_whatever_their_name(tmp_path, kind):
     further = {"save_all": True, "append_images": [picture.rotate(180)]} if kind == "MPO" else {}
     picture.save(tmp_path / "a picture.JPG", kind, **({} if kind == "TIFF" else {"quality": 95}), **further)
     assert gap(tmp_path / "a picture.JPG", PIXELS) < 4
+
+
+def with_further_frames(kind, *further, **options):
+    Image.fromarray(PIXELS).save(file := io.BytesIO(), kind, save_all=True, append_images=further, **options)
+    return file.getvalue()
+
+
+def tiff_with_pages(*pages, **options):
+    """Each further page is its side in pixels, and its tags."""
+    with TiffImagePlugin.AppendingTiffWriter(file := io.BytesIO()) as writer:
+        for number, (side, tags) in enumerate([(len(PIXELS), {}), *pages]):
+            picture = Image.fromarray(PIXELS[::-1] if number else PIXELS).resize((side, side))
+            picture.save(writer, "TIFF", tiffinfo=tags, **options)
+            writer.newFrame()
+        return file.getvalue()
+
+
+@pytest.mark.parametrize("kind", ["TIFF", "PNG", "WEBP"])
+def test_a_file_with_several_pictures_is_refused(tmp_path, kind):
+    (tmp_path / "two").write_bytes(with_further_frames(kind, Image.fromarray(PIXELS[::-1])))
+    with pytest.raises(ImageError, match=r"two: .*several pages or frames; save the one"):
+        centre_square(tmp_path / "two", 32)
+
+
+@pytest.mark.parametrize("pages", [[(64, {254: 2})], [(48, {})], [(200, {})], [(16, {254: 1}), (64, {})]])
+def test_a_second_page_is_found_whatever_its_size_and_place(pages):
+    with pytest.raises(ImageError, match="several pages"):
+        centre_square(tiff_with_pages(*pages), 32)
+
+
+@pytest.mark.parametrize("options", [{}, {"compression": "tiff_lzw"}, {"big_tiff": True}])
+@pytest.mark.parametrize(
+    "pages",
+    [[(48, {254: 1})], [(32, {}), (16, {})], [(64, {254: 4})], [(64, {254: 8})]],
+    ids=["thumbnail", "unmarked pyramid", "mask", "depth map"],
+)
+def test_a_tiffs_thumbnails_and_maps_are_passed_over(pages, options):
+    assert gap(tiff_with_pages(*pages, **options), PIXELS) == 0
 
 
 def test_heic_is_read_upright():
