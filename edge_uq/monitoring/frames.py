@@ -12,6 +12,8 @@ log = logging.getLogger(__name__)
 
 # Answers of a live stream or of several photographs, which the calibration's single images cannot have.
 _NOT_OF_ONE_IMAGE = {Reason.PROVISIONAL, Reason.REFERRED_BEFORE, Reason.PHOTOGRAPHS_DISAGREE}
+# A stream hashes a still picture that must be retaken twice a second. This many in a row may be a pause.
+_MAX_PAUSE = 10
 
 
 class Fault(StrEnum):
@@ -35,7 +37,9 @@ def frames_of(rows: Iterable[Row]) -> list[Frame]:
     places: dict[str, list[int]] = {}
     for number, row in enumerate(_without_reruns(rows, left_out)):
         frames[number] = row.result or Fault.UNREADABLE
-        if row.result and row.result.image_sha256:
+        if row.result and Reason.PROVISIONAL in row.result.reasons:
+            frames[number] = Fault.REPEATED
+        elif row.result and row.result.image_sha256:
             earlier = places.setdefault(row.result.image_sha256, [])
             if len(earlier) == 1:
                 del frames[earlier[0]]
@@ -52,14 +56,22 @@ def _without_reruns(rows: Iterable[Row], left_out: Counter[str]) -> Iterable[Row
     """Keep the last row of a file that was classified again unchanged, as in each day's run over a growing folder.
 
     One that follows its twin at once is no such run: a camera writes all its frames to that path.
+    Provisional rows are kept only while the very same picture keeps coming. An instrument that was put down gets
+    `retake` for hours too, but its sensor's noise makes each frame new.
     """
     kept: dict[int, Row] = {}
     latest: dict[str | None, tuple[int, object]] = {}
+    last_content, run = None, 0
     for number, row in enumerate(rows):
-        if row.result and _NOT_OF_ONE_IMAGE.intersection(row.result.reasons):
-            left_out["that are provisional or judge more than one picture"] += 1
-            continue
         content = row.result.image_sha256 if row.result else Fault.UNREADABLE
+        if content:
+            last_content, run = content, (run + 1 if content == last_content else 1)
+        if row.result and _NOT_OF_ONE_IMAGE.intersection(row.result.reasons):
+            if content and run > _MAX_PAUSE and Reason.PROVISIONAL in row.result.reasons:
+                kept[number] = row
+            else:
+                left_out["that are provisional or judge more than one picture"] += 1
+            continue
         place, earlier_content = latest.get(row.path, (0, None))
         if row.path and content and content == earlier_content and place < number - 1:
             del kept[place]

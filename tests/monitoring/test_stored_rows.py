@@ -6,9 +6,11 @@ import json
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from drawn import blob
 
+from edge_uq import LiveStream
 from edge_uq.bundle.store import Bundle
 from edge_uq.cli.output.formats import Csv, JsonLines, Table
 from edge_uq.monitoring.frames import Fault, frames_of
@@ -63,6 +65,25 @@ def test_a_dead_camera_is_drift(cli, results, tmp_path, fault, history):
     finished = cli("monitor", tmp_path / "rows", "--last", 30, "--json")
     found = {one["name"]: one["field"] for one in json.loads(finished.out)["comparisons"] if one["drift"]}
     assert (finished.status, found) == (1, {f"{fault} frames": 1})
+
+
+@pytest.mark.parametrize(
+    ("level", "noise", "checks", "repeated"), [(0, 0, 30, 20), (128, 0, 30, 20), (0, 0, 5, 0), (8, 4, 30, 0)]
+)
+def test_a_streams_dead_camera_is_told_from_one_that_was_put_down(
+    cli, reference, results, tmp_path, level, noise, checks, repeated
+):
+    """Every other frame is checked whole, and the rest have no hash. The first ten checks make a short pause."""
+    rng, answers = np.random.default_rng(0), []
+    with LiveStream(reference, hold=0, on_answer=answers.append) as stream:
+        for number in range(2 * checks):
+            stream.submit(rng.integers(level, level + noise + 1, (64, 64, 3), np.uint8), number / 4)
+            stream.wait()
+    (tmp_path / "rows").write_text(written(JsonLines(), results + [answer.result for answer in answers]))
+    frames = frames_of(read_rows(tmp_path / "rows", reference.bundle))
+    assert frames[len(results) :] == [Fault.REPEATED] * repeated
+    report = json.loads(cli("monitor", tmp_path / "rows", "--json").out)
+    assert [one["drift"] for one in report["comparisons"] if one["name"] == "repeated frames"] == [repeated > 0]
 
 
 def resaved(text, separator, number=str):
