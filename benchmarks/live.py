@@ -60,10 +60,10 @@ def unnoticed_cuts(pictures: list[np.ndarray], rng: np.random.Generator) -> str:
         ]
 
     def unnoticed(own: list, surround: Surround) -> str:
-        return count([Scene(film(a, surround, rng)).shows_in(film(b, surround, rng)) for a, b in own])
+        return count([Scene(film(a, surround, rng)).shows_in(film(b, surround, rng), closely=True) for a, b in own])
 
     rows = [[name, *(unnoticed(own, surround) for own in pairs.values())] for name, surround in SURROUNDS.items()]
-    return table(["cuts that go unnoticed", *pairs], rows)
+    return table(["cuts that leave an accept on show", *pairs], rows)
 
 
 def lasting_verdicts(predictor: Predictor, pictures: list[np.ndarray], rng: np.random.Generator) -> str:

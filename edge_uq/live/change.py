@@ -9,7 +9,7 @@ from functools import lru_cache
 import cv2
 import numpy as np
 
-from edge_uq.arrays import Flags, Pixels
+from edge_uq.arrays import Flags, Floats, Pixels
 
 MAX_SHIFT = 0.04
 """How far the picture may move, as a share of the field of view's side."""
@@ -23,6 +23,7 @@ _CELLS = 96
 _FLAT, _GREY = 12, 24
 # Where a surround may begin, a cell may differ by this share of the contrast around it as well.
 _RIM_SHARE = 0.25
+_MAX_DETAIL = 12
 _Part = tuple[slice, slice]
 
 
@@ -42,9 +43,9 @@ class Scene:
             whole.is_field = False
             self._views.append(_View(frame, self.field))
 
-    def shows_in(self, frame: Pixels) -> bool:
-        """Return whether this frame still shows the scene."""
-        return frame.shape == self._shape and all(view.matches(frame) for view in self._views)
+    def shows_in(self, frame: Pixels, closely: bool = False) -> bool:
+        """Return whether this frame still shows the scene. With `closely`, all its cells must have moved alike."""
+        return frame.shape == self._shape and all(view.matches(frame, closely) for view in self._views)
 
 
 class _View:
@@ -57,22 +58,39 @@ class _View:
         shift = MAX_SHIFT * max(1, min(frame.shape[:2]) / min(frame[part].shape[:2]) / 2)
         self._reach = max(1, round(shift * len(self.cells)))
 
-    def matches(self, frame: Pixels) -> bool:
+    def matches(self, frame: Pixels, closely: bool) -> bool:
         before, now = self.cells, _thumbnail(frame[self._part])
         middle = _middle(len(now)).view(np.uint8)
         gain = (sum(cv2.mean(now, middle)) + 1) / (sum(cv2.mean(before, middle)) + 1)
         gain = min(max(gain, 1 / MAX_GAIN), MAX_GAIN)
         # Both ways round: a lesion that has gone leaves skin, which the earlier frame had close by too.
-        return self._covers(before, now, gain) and self._covers(now, before, 1 / gain)
+        is_same = self._covers(before, now, gain) and self._covers(now, before, 1 / gain)
+        if is_same and closely and self.is_field:
+            path = self._path(now)
+            return self._covers(before, now, gain, path) and self._covers(now, before, 1 / gain, np.flip(path).copy())
+        return is_same
 
-    def _covers(self, one: Pixels, other: Pixels, gain: float) -> bool:
+    def _path(self, now: Pixels) -> Pixels:
+        """Return a kernel of the cells along the picture's shift. It begins at no shift, since dust stays put."""
+        reach, margin = self._reach, len(now) // 4
+        searched, sought = slice(margin - reach, reach - margin), slice(margin, -margin)
+        fits = cv2.matchTemplate(
+            _detail(self.cells)[searched, searched], _detail(now)[sought, sought], cv2.TM_CCOEFF_NORMED
+        )
+        fits[reach, reach] = -np.inf  # Whatever stays put would win there.
+        line = cv2.line(np.zeros(fits.shape, np.uint8), (reach, reach), cv2.minMaxLoc(fits)[3], (1,))
+        return np.asarray(cv2.dilate(line, cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))))
+
+    def _covers(self, one: Pixels, other: Pixels, gain: float, path: Pixels | None = None) -> bool:
         """Return whether each cell of `other` lies between the darkest and the brightest of those near it in `one`."""
         reach = self._reach
-        near = np.ones((2 * reach + 1,) * 2, np.uint8)
+        near = np.ones((2 * reach + 1,) * 2, np.uint8) if path is None else path
         # The gain widens the range and does not move it, because a surround keeps its level.
         low = cv2.convertScaleAbs(cv2.erode(one, near), alpha=min(gain, 1))
         high = cv2.convertScaleAbs(cv2.dilate(one, near), alpha=max(gain, 1))
         excess = cv2.max(cv2.subtract(other, high), cv2.subtract(low, other))
+        if path is not None:
+            return cv2.norm(excess, cv2.NORM_INF, _middle(len(one)).view(np.uint8)) <= MAX_LEVELS
         # A shift uncovers new skin along the frame's edges, and beside the sharp edge of a round surround.
         allowed = cv2.convertScaleAbs(cv2.subtract(high, low), alpha=_RIM_SHARE)
         rim = (~_middle(len(one))).view(np.uint8) if self.is_field else None
@@ -88,6 +106,11 @@ def _thumbnail(pixels: Pixels) -> Pixels:
     for side in (2 * cells, cells):  # OpenCV is fastest at halving.
         small = cv2.resize(small, (side, side), interpolation=cv2.INTER_AREA)
     return np.atleast_3d(cv2.GaussianBlur(small, (3, 3), 0))
+
+
+def _detail(cells: Pixels) -> Floats:
+    """Return the fine pattern. A vignette has none, and a surround's edge counts no more than the skin's."""
+    return np.asarray(np.clip(cv2.Laplacian(cells, cv2.CV_32F, ksize=3), -_MAX_DETAIL, _MAX_DETAIL), np.float32)
 
 
 @lru_cache(4)

@@ -38,7 +38,9 @@ class Appearance:
     """
 
     def __init__(self, field: Pixels) -> None:
-        small = _small(field) + _DARK
+        rows, columns = (slice(side // 4, side - side // 4) for side in field.shape[:2])
+        self._middle: Pixels | Appearance = _small(field[rows, columns])
+        small = _small(field).astype(np.float32) + _DARK
         # In logarithms a gain or a colour cast is a constant, and uneven light is a slope. Neither is detail.
         levels = np.log(small.mean(axis=2))
         self._tints = np.log(np.atleast_3d(cv2.blur(small, (5, 5))))
@@ -60,7 +62,16 @@ class Appearance:
         self._descriptors = np.array(descriptors if keypoints else [], np.float32)
 
     def resembles(self, other: "Appearance") -> bool:
-        """Return whether both show one lesion."""
+        """Return whether both show one lesion. A close-up of it shares detail only with a wide view's middle."""
+        return self._matches(other) or self._close_up()._matches(other) or self._matches(other._close_up())
+
+    def _close_up(self) -> "Appearance":
+        """Return the middle at twice the magnification. It is worked out only once a comparison needs it."""
+        if not isinstance(self._middle, Appearance):
+            self._middle = Appearance(self._middle)
+        return self._middle
+
+    def _matches(self, other: "Appearance") -> bool:
         return any(self._fits(other, placement) for placement in self._placements(other))
 
     def _placements(self, other: "Appearance") -> Iterator[Floats]:
@@ -96,13 +107,13 @@ class Appearance:
         return bool(np.sqrt(gaps.var(axis=0).mean()) <= MAX_TINT_GAP)
 
 
-def _small(field: Pixels) -> Floats:
+def _small(field: Pixels) -> Pixels:
     """Return (height, width, channels), of about `_AREA` pixels."""
     height, width = field.shape[:2]
     scale = math.sqrt(_AREA / (height * width))
     size = max(1, round(width * scale)), max(1, round(height * scale))
     small = cv2.resize(field, size, interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_CUBIC)
-    return np.atleast_3d(small)[..., :3].astype(np.float32)
+    return np.atleast_3d(small)[..., :3]
 
 
 def _blurred(values: Floats, inside: Flags, sigma: float) -> Floats:

@@ -17,6 +17,7 @@ from edge_uq.imaging.loading import Channels, check_array
 from edge_uq.live.change import Scene
 from edge_uq.live.stillness import Answer, Frame, Period, StillnessTracker, blank_result
 from edge_uq.predictor import Predictor
+from edge_uq.result import Verdict
 from edge_uq.sampling.methods import Method
 
 
@@ -82,9 +83,10 @@ class LiveStream:
                 self._failure, self._period, self._waiting = fault, None, None
                 self._change.notify_all()
                 return
+            is_accepted = self._latest is not None and self._latest.result.verdict is Verdict.ACCEPT
             # Here, and not on the stream's thread, which sees a frame late or never. The comparison is with the
             # period's first frame and not the last one, so that a slow drift ends the period too.
-            if not (self._period and self._period.scene.shows_in(pixels)):
+            if not (self._period and self._period.scene.shows_in(pixels, closely=is_accepted)):
                 self._period, self._latest = Period(self._periods, Scene(pixels), seconds), None
                 self._periods += 1
             self.dropped += self._waiting is not None

@@ -36,8 +36,8 @@ def filmed(surround, colour=BROWN, span=0.4, place=(0, 0), shift=(0, 0), gain=1,
     return (frame + grain).clip(0, 255).astype(np.uint8)
 
 
-def same(first, second):
-    return Scene(first).shows_in(second)
+def same(first, second, closely=False):
+    return Scene(first).shows_in(second, closely)
 
 
 @every_surround
@@ -59,10 +59,18 @@ def test_another_lesion_on_the_same_skin_is_a_change(surround, first, second):
 
 @every_surround
 @pytest.mark.parametrize("span", [0.06, 0.4])
-def test_noise_flicker_and_a_shaking_hand_are_no_change(surround, span):
-    assert same(
-        filmed(surround, span=span, noise=6), filmed(surround, span=span, shift=(4, -3), gain=1.03, noise=6, seed=1)
-    )
+@pytest.mark.parametrize("closely", [False, True])
+def test_noise_flicker_and_a_shaking_hand_are_no_change(surround, span, closely):
+    later = filmed(surround, span=span, shift=(4, -3), gain=1.03, noise=6, seed=1)
+    assert same(filmed(surround, span=span, noise=6), later, closely)
+
+
+@pytest.mark.parametrize("surround", ["none", "black ring", "white ring"])
+@pytest.mark.parametrize("shift", [(0, 0), (2, -1)])
+def test_a_close_look_tells_small_lesions_of_one_colour_apart(surround, shift):
+    first, second = filmed(surround, span=0.12), filmed(surround, span=0.17, shift=shift)
+    assert same(first, second)
+    assert (same(first, second, closely=True), same(second, first, closely=True)) == (False, False)
 
 
 def test_a_change_near_a_corner_or_outside_the_first_field_of_view_counts():
@@ -82,4 +90,4 @@ def test_a_pan_a_new_light_and_a_new_frame_size_are_changes():
 @pytest.mark.parametrize("shape", [(1, 1, 3), (3, 500, 3), (90, 70), (90, 70, 4)])
 def test_frames_of_any_shape_are_compared(shape):
     frame = np.random.default_rng(0).integers(150, 200, shape, np.uint8)
-    assert (same(frame, frame), same(frame, frame // 2)) == (True, False)
+    assert (same(frame, frame, closely=True), same(frame, frame // 2)) == (True, False)

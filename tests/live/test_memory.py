@@ -122,8 +122,25 @@ def test_the_same_outline_in_another_colour_is_another_lesion():
 def test_the_memory_follows_a_camera_that_comes_closer_and_keeps_the_first_picture(clinic):
     wide = np.pad(lesion(0), [(240, 240), (320, 320), (0, 0)], "edge")
     clinic.show(wide, REFERRED)
-    assert not Appearance(again(wide, zoom=4)).resembles(Appearance(wide))
-    assert all(clinic.remembers(again(wide, zoom=zoom)) for zoom in (1.6, 2.5, 4, 1))
+    assert not Appearance(again(wide, zoom=8)).resembles(Appearance(wide))
+    assert all(clinic.remembers(again(wide, zoom=zoom)) for zoom in (1.6, 2.5, 4, 8, 1))
+
+
+@pytest.mark.parametrize("zooms", [(1, 3), (3, 1)])
+def test_a_referral_holds_between_a_wide_view_and_a_close_up(clinic, zooms):
+    def seen(seed, zoom):
+        return again(np.pad(lesion(seed), [(240, 240), (320, 320), (0, 0)], "edge"), zoom=zoom, turn=20 * zoom)
+
+    clinic.show(seen(0, zooms[0]), REFERRED)
+    assert [clinic.remembers(seen(seed, zooms[1])) for seed in (1, 2, 0)] == [False, False, True]
+
+
+@pytest.mark.parametrize(("answer", "stays"), [(CLEARED, False), (REFERRED, True)])
+def test_only_an_accept_is_taken_down_for_a_slightly_larger_lesion(clinic, answer, stays):
+    first, second = (np.where(np.hypot(X, Y)[..., None] < radius, 90, (205, 165, 150)) for radius in (14, 20))
+    clinic.show(first.astype(np.uint8), answer)
+    clinic.stream.submit(second.astype(np.uint8), 1.1)
+    assert clinic.stream.wait().final == stays
 
 
 def test_the_lesion_seen_longest_ago_is_forgotten_first_and_more_tries_take_no_room(clinic):
