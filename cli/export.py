@@ -11,7 +11,7 @@ import typer
 
 from edge_uq.bundle import locations
 from edge_uq.bundle.manifest import Precision
-from edge_uq.bundle.signatures import making_a_bundle, signature_path
+from edge_uq.bundle.signatures import making_a_bundle
 from edge_uq.bundle.store import Bundle
 from edge_uq.cli import options
 from edge_uq.cli.inspect import summary
@@ -22,7 +22,6 @@ from edge_uq.errors import UsageError
 from edge_uq.imaging.input_spec import Fit, Interpolation
 from edge_uq.runtime.registry import BackendName, Engine
 from edge_uq.sampling.methods import DEFAULT_T, Method
-from edge_uq.storage import only_writer
 
 
 def export(
@@ -95,13 +94,14 @@ def export(
     """
     from edge_uq.export.bundling.options import ExportOptions
     from edge_uq.export.importers.description import ModelDescription
-    from edge_uq.export.standalone.writer import DEFAULT_SAMPLES, check_target, write_standalone
+    from edge_uq.export.standalone.writer import DEFAULT_SAMPLES, check_frame, check_target, write_standalone
 
     if frame is not None and not standalone:
         raise UsageError("--frame fixes the input of a standalone file; give --standalone too")
     if bundle_version is not None and standalone:
         raise UsageError("a standalone file has no --bundle-version; export a bundle with it, and the file from that")
-    fixed_shape = {} if frame is None else {"frame": _frame(frame)}
+    frame_size = None if frame is None else _frame(frame)
+    check_frame(frame_size)
     source = Source.of(sources or [str(locations.default_run())])
     method = method or source.default_method
     T = samples if samples is not None else DEFAULT_SAMPLES if standalone else DEFAULT_T
@@ -156,10 +156,9 @@ def export(
         if standalone:
             out = out if out.suffix.lower() == ".onnx" else out.with_name(f"{out.name}.onnx")
             check_target(out)
-            with only_writer(out), tempfile.TemporaryDirectory() as scratch:
+            with tempfile.TemporaryDirectory() as scratch:
                 folder = source.paths[0] if source.kind is Kind.BUNDLE else write(Path(scratch) / out.stem).folder
-                write_standalone(Path(folder), out, method, T, precision, **fixed_shape)
-                signature_path(out).unlink(missing_ok=True)
+                write_standalone(Path(folder), out, method, T, precision, frame=frame_size)
         else:
             write(out)
     print(console.printable(str(out)))

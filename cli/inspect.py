@@ -71,7 +71,7 @@ def inspect(
             print(f"\n{title} on {printable(calibration.build or backend)}: {_origin(calibration)}")
             print(f"{printable(promise(calibration))}\n")
             print(_overview(calibration, distances, samples))
-            if name is None and shown.calibration_key in calibration.by_method:
+            if name is None and calibration.of_method(shown):
                 print(_details(calibration, shown, samples, manifest.classes))
 
 
@@ -124,7 +124,7 @@ def summary(bundle: Bundle) -> str:
 def refers_everything(bundle: Bundle, method: Method) -> str | None:
     """Return why the bundle accepts nothing with this method at its default sampling, if that is so."""
     calibration, _ = bundle.calibration(next(iter(bundle.manifest.calibrations), "cpu"))
-    if calibration is None or method.calibration_key not in calibration.by_method:
+    if calibration is None or not calibration.of_method(method):
         return "it is not calibrated; run `edge-uq calibrate` on labelled images"
     fitted, _ = method_calibration(calibration, method, None if method in calibration.adaptive else MAX_T)
     return calibration.why_nothing_is_accepted(fitted)
@@ -177,7 +177,7 @@ def _origin(calibration: Calibration) -> str:
 
 
 def _shown_samples(calibration: Calibration, method: Method, samples: int) -> int:
-    return min(samples, len(calibration.by_method[method.calibration_key]))
+    return min(samples, len(calibration.of_method(method)))
 
 
 def _overview(calibration: Calibration, distances: Distances, samples: int) -> str:

@@ -6,8 +6,9 @@ from typing import Final, Literal
 
 import safetensors.torch
 import torch
-from pydantic import field_validator
+from pydantic import model_validator
 
+from edge_uq.bundle.versions import upgraded_run
 from edge_uq.data.label_files import USUAL_COLUMNS, Columns
 from edge_uq.errors import BundleError, UsageError
 from edge_uq.names import Split, SplitFingerprints
@@ -60,17 +61,7 @@ class RunRecord(FrozenModel):
     split: dict[Split, dict[str, str]]
     """For each split, its images' names and hex fingerprints."""
 
-    @field_validator("data", mode="before")
-    @classmethod
-    def _from_one_path(cls, data: object) -> object:
-        """Formats 1 and 2 hold one path, or null."""
-        return (data,) if isinstance(data, str) else data or ()
-
-    @field_validator("recipe", mode="before")
-    @classmethod
-    def _with_noise_model(cls, recipe: object) -> object:
-        """A run that names no noise model had the beta mixture."""
-        return {"noise_model": "beta-mixture"} | recipe if isinstance(recipe, dict) else recipe
+    _as_today = model_validator(mode="before")(upgraded_run)
 
     @property
     def seen(self) -> SplitFingerprints:

@@ -202,7 +202,7 @@ def _sample_fully(
     settings = predictor.settings(options.T, options.method, options.seed)
     chosen, examples = settings.method, [image.example for image in images]
     # The other methods that this one contains need no further backbone passes.
-    methods = [chosen, *(other for other in chosen.contains if other is not chosen.calibration_key)]
+    methods = [chosen, *chosen.contains[1:]]
     outputs = run_dataset(predictor.sampler, examples, methods, settings.samples, track, description, seed=options.seed)
     return SetResults(predictor, images, outputs.results(predictor.decision_rule, chosen, settings.rule), outputs)
 

@@ -92,7 +92,7 @@ class Measurement:
         tensors = {f"samples/{method}": samples[:] for method, samples in held.samples.items()}
         tensors |= {f"scores/{name}": scores for name, scores in held.distances.items()}
         tensors |= {f"distances/{name}": array for name, array in self.distances.tensors().items()}
-        optional = {
+        optional: dict[str, np.ndarray | None] = {
             "quality_limits": held.quality_thresholds,
             "quality": held.quality,
             "collections": held.collections,

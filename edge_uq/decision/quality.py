@@ -49,8 +49,8 @@ class Check:
 
 
 # Calibrations store their thresholds under these names, and caches in this order. Add new checks at the end.
-CHECKS = {
-    # The margin must stay narrow: a network clears melanomas in pictures far darker than those it was calibrated on.
+CHECKS: dict[str, Check] = {
+    # The margin must stay narrow: a network clears melanomas in pictures far darker than those it was trained on.
     "too-dark": Check(Reason.TOO_DARK, "mean level", "at least", lambda picture: picture.mean(picture.levels)),
     # In a set without any clipping or glare, the first white pixel would otherwise be a fault.
     "too-bright": Check(

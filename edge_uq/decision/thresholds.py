@@ -149,7 +149,7 @@ class Calibration(FrozenModel):
 
     def of_method(self, method: Method) -> tuple[MethodCalibration, ...]:
         """Return a method's calibration for each T, or none. This is where `bsm` becomes the one pass that it is."""
-        return self.by_method.get(method.calibration_key, ())
+        return self.by_method.get(Method.SINGLE if method is Method.BSM else method, ())
 
     def class_shares(self, classes: Sequence[str]) -> Floats:
         """Return (classes,): how common the calibrated probabilities take each class to be."""
@@ -237,8 +237,3 @@ def risk(rescaled: Floats, is_critical: Flags) -> Floats:
 def prediction_sets(rescaled: Floats, label: Integers, thresholds: Floats) -> Flags:
     """Return (..., classes): the class-conditional conformal set, with the predicted class always in it."""
     return (rescaled >= thresholds) | (np.arange(len(thresholds)) == label[..., None])
-
-
-def other_critical(sets: Flags, label: Integers, critical: Flags) -> Flags:
-    """Return (...): whether the set holds a critical class other than the predicted one."""
-    return np.asarray((sets & critical & (np.arange(len(critical)) != label[..., None])).any(axis=-1))

@@ -207,7 +207,7 @@ class DecisionRule:
 
     def max_calibrated_samples(self, method: Method) -> int:
         """Return the largest T that was calibrated, or 0."""
-        return len(self.calibration.by_method.get(method.calibration_key, ())) if self.calibration else 0
+        return len(self.calibration.of_method(method)) if self.calibration else 0
 
     def picture_limits(self, scores: Scores) -> list[Limit]:
         """Return the rows of the measured checks, and of the learnt one's among the network's `scores`."""
@@ -244,7 +244,7 @@ def method_calibration(
     status = CalibrationStatus.INHERITED if inherited else CalibrationStatus.MEASURED
     if samples is None:
         return calibration.adaptive[method], status
-    by_samples = calibration.by_method[method.calibration_key]
+    by_samples = calibration.of_method(method)
     if method.is_sampled and samples > len(by_samples):
         return by_samples[-1], CalibrationStatus.OTHER_T
     return by_samples[samples - 1 if method.is_sampled else 0], status

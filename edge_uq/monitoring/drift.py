@@ -136,7 +136,7 @@ def _calibration(bundle: Bundle, backend: str) -> Calibration:
 
 def _baseline(calibration: Calibration, method: Method, samples: set[int]) -> Baseline | None:
     """Return the baseline of the results' one T or, if they have several, of adaptive sampling."""
-    if method.calibration_key not in calibration.by_method:
+    if not calibration.of_method(method):
         return None
     return method_calibration(calibration, method, None if len(samples) > 1 else min(samples))[0].baseline
 

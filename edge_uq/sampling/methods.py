@@ -38,11 +38,6 @@ class Method(StrEnum):
         return self.varies_views or self.varies_masks
 
     @property
-    def calibration_key(self) -> "Method":
-        """The method under which this one's calibration is stored. BSM differs from `single` in training only."""
-        return Method.SINGLE if self is Method.BSM else self
-
-    @property
     def contains(self) -> tuple["Method", ...]:
         """The methods that an export of this one calibrates, itself first. BSM is calibrated as `single`."""
         within = (Method.DROPOUT, Method.TTA) if self is Method.BOTH else ()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 from numpy.typing import ArrayLike, NDArray
-from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx import NodeProto, helper, numpy_helper
 
 from edge_uq.arrays import Floats
 from edge_uq.backends.onnx_runtime import CPU, open_session
@@ -65,16 +65,6 @@ class Builder:
         kind = np.float32 if values.dtype.kind == "f" else np.int64
         self.graph.initializer.append(numpy_helper.from_array(values.astype(kind), name := next(self._names)))
         return name
-
-
-def flag(op: Builder, comparison: str, values: str, limit: str | float) -> str:
-    """Return a comparison of float32 values as 1.0 or 0.0."""
-    return op("Cast", op(comparison, values, limit if isinstance(limit, str) else float(limit)), to=TensorProto.FLOAT)
-
-
-def places(op: Builder, count: str) -> str:
-    """Return 0, 1, 2 and so on, as float32 (count,)."""
-    return op("Cast", op("Range", 0, count, 1), to=TensorProto.FLOAT)
 
 
 def reads(node: NodeProto) -> set[str]:

@@ -61,7 +61,7 @@ class _Side(NamedTuple):
 
 def add_framing(builder: Builder, spec: InputSpec, fixed: tuple[int, int] | None = None) -> Framed:
     """Add the input `image`, a uint8 frame of any or a `fixed` (height, width), and return what `spec` makes of it."""
-    shape = [*fixed, 3] if fixed else ["height", "width", 3]
+    shape: list[str | int] = [*fixed, 3] if fixed else ["height", "width", 3]
     builder.graph.input.append(helper.make_tensor_value_info("image", TensorProto.UINT8, shape))
     given = levels = Value(builder, "image", is_float=False)
     if not fixed:

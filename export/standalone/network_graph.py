@@ -10,9 +10,9 @@ from onnx import GraphProto, TensorProto, helper, numpy_helper
 from edge_uq.arrays import Tensors
 from edge_uq.backends.gpu_batch import graph_feed
 from edge_uq.backends.protocol import OUTPUTS, Capacity
-from edge_uq.bundle.manifest import Manifest, Precision
+from edge_uq.bundle.manifest import Manifest, Network, Precision
 from edge_uq.bundle.store import Bundle
-from edge_uq.export.graph.editing import Builder, needed, renamed, replace_nodes
+from edge_uq.export.graph.editing import Builder, needed, renamed, replace_nodes, with_constant_weights
 from edge_uq.export.graph.view_graph import view_graph
 from edge_uq.export.precision.qdq import SAFE_WEIGHT_BITS
 from edge_uq.export.standalone.values import Value, op
@@ -39,7 +39,7 @@ def add_networks(planes: Value, bundle: Bundle, method: Method, samples: int) ->
     for number, _, batch in BatchPlanner(bundle).steps([method], range(samples), 0, _EVERYTHING):
         network, feed = manifest.networks[number], graph_feed(np.zeros((1, *manifest.input.shape), np.uint8), batch)
         views = _add_views(planes, manifest, feed, f"viewer{number}/")
-        joined = _joined(bundle, [network.backbone, network.head], views, feed, f"{NETWORK}{number}")
+        joined = _joined(_stored_graphs(bundle, network), views, feed, f"{NETWORK}{number}")
         if manifest.precision is Precision.INT8 and network.int8_weight_bits != SAFE_WEIGHT_BITS:
             _make_weights_unsigned(joined)
         graph.node.extend(joined.node)
@@ -69,12 +69,17 @@ def _add_views(planes: Value, manifest: Manifest, feed: Tensors, prefix: str) ->
     return str(viewer.output[0].name)
 
 
-def _joined(bundle: Bundle, files: Iterable[str], views: str, feed: Tensors, name: str) -> GraphProto:
+def _stored_graphs(bundle: Bundle, network: Network) -> list[GraphProto]:
+    files = (network.backbone, network.head)
+    with bundle.on_disk(*files, network.weights) as folder:
+        return [with_constant_weights(onnx.load(folder / file).graph) for file in files]
+
+
+def _joined(graphs: Iterable[GraphProto], views: str, feed: Tensors, name: str) -> GraphProto:
     """Return stored graphs, one after the other, from `views` to OUTPUTS. Their other inputs become constants."""
     graph = helper.make_graph([], name, [], [])
     builder, known = Builder(graph, name), {"views": views}
-    for number, file in enumerate(files):
-        stored = onnx.load(bundle.folder / file).graph
+    for number, stored in enumerate(graphs):
         nodes = needed(stored.node, [output.name for output in stored.output], stop_at=["views"])
         tensors = [*(tensor.name for tensor in stored.initializer), *(made for node in nodes for made in node.output)]
         names = {old: f"{name}/{number}/{old}" for old in tensors if old}

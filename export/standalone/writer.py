@@ -8,6 +8,7 @@ from onnx import helper
 
 from edge_uq.backends.onnx_runtime import CPU, open_session
 from edge_uq.bundle.manifest import Precision, VariantName
+from edge_uq.bundle.signatures import signature_path
 from edge_uq.bundle.store import Bundle
 from edge_uq.decision.ood_scores import DISTANCES
 from edge_uq.errors import ExportError, UsageError
@@ -20,7 +21,7 @@ from edge_uq.export.standalone.verdict_graph import MIN_SIDE, REASONS, add_verdi
 from edge_uq.predictor import Predictor, Settings
 from edge_uq.result import Verdict
 from edge_uq.sampling.methods import Method
-from edge_uq.storage import atomic_file, check_writable
+from edge_uq.storage import atomic_file, check_writable, only_writer
 
 DEFAULT_SAMPLES = 16
 _MARK = "edge_uq_standalone"
@@ -72,8 +73,9 @@ def write_standalone(
     contents = model.SerializeToString()
     if failure := next(failures(open_session(contents, CPU), cases, frame), None):
         raise ExportError(f"the standalone graph differs from the runtime: {failure}")
-    with atomic_file(out) as draft:
+    with only_writer(out), atomic_file(out) as draft:
         draft.write_bytes(contents)
+        signature_path(out).unlink(missing_ok=True)
     return out
 
 

@@ -10,29 +10,15 @@ from edge_uq import BundleError, Method, Predictor, Reason, UsageError
 from edge_uq.backends.onnx_runtime import CPU, open_session
 from edge_uq.bundle.store import Bundle
 from edge_uq.errors import ExportError
-from edge_uq.export import runs, write_standalone
+from edge_uq.export import write_standalone
 from edge_uq.export.bundling.calibration_cache import CalibrationCache
 from edge_uq.export.bundling.options import ExportOptions
-from edge_uq.export.graph import from_torch
 from edge_uq.export.runs import export_runs
 from edge_uq.training.initial_run import continued_recipe
 from edge_uq.training.pipeline import train
 from edge_uq.training.runs import Run
 
 IMAGE = blob("nv", 1001)
-
-
-@pytest.fixture(autouse=True)
-def trace_each_network_once(monkeypatch, traced={}):  # noqa: B006
-    """Tracing takes seconds, and is tested elsewhere."""
-
-    def to_onnx(masked):
-        key = (masked.masks, *(value.numpy().tobytes() for value in masked.state_dict().values()))
-        if key not in traced:
-            traced[key] = from_torch.to_onnx(masked)
-        return type(traced[key]).FromString(traced[key].SerializeToString())
-
-    monkeypatch.setattr(runs, "to_onnx", to_onnx)
 
 
 @pytest.fixture
