@@ -18,7 +18,7 @@ from edge_uq.training.recipes import Recipe
 from edge_uq.views import DIMENSIONS, Views, make_views, render
 
 _OTHER_CAMERAS = {artefacts.darker_skin: 0.25, artefacts.other_processing: 0.3, artefacts.resaved: 0.1}
-_SPOILT_SHARE = 0.2
+_SPOILT_SHARE = 0.28
 
 
 @dataclass(frozen=True)

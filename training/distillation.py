@@ -77,7 +77,9 @@ class Distillation(nn.Module):
         softened = (hedged(self.probabilities[chosen], spoilt).log() / TEMPERATURE).softmax(1)
         probabilities, wanted = mix(softened, partners, share), mix(self.features[chosen], partners, share)
         divergence = functional.kl_div((logits / TEMPERATURE).log_softmax(1), probabilities, reduction="batchmean")
-        apart = 1 - functional.cosine_similarity(self.projection(features), wanted).mean()
+        # The features of a spoilt picture must be free to show that it is spoilt.
+        sound = 1 - mix(spoilt, partners, share)
+        apart = (sound * (1 - functional.cosine_similarity(self.projection(features), wanted))).mean()
         return (1 - TEACHER_SHARE) * label_loss + TEACHER_SHARE * TEMPERATURE**2 * divergence + apart
 
 

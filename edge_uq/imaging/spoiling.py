@@ -217,11 +217,13 @@ SPOILT: dict[Artefact, str] = {
     bare_skin: "no-lesion",
 }
 """Each way of spoiling a picture, with the `Reason` that a result then gives."""
+# These make a melanoma look like a naevus while the picture still looks sound, so the network needs more of them.
+_TRAINING_DRAWS = [*SPOILT, *3 * [ghosted, tinted, far_away]]
 
 
 def partly_spoilt(image: Pixels, rng: Generator) -> tuple[Pixels, float]:
     """Return the image spoilt in any one way, and how much of that shows: all, a faint copy, or only in places."""
-    spoilt, extent = list(SPOILT)[rng.integers(len(SPOILT))](image, rng), rng.random()
+    spoilt, extent = _TRAINING_DRAWS[rng.integers(len(_TRAINING_DRAWS))](image, rng), rng.random()
     if extent < 0.55:
         return spoilt, 1
     coarse = np.full((1, 1), rng.uniform(0.3, 1)) if extent < 0.85 else rng.uniform(-0.5, 2, (4, 4))

@@ -113,7 +113,7 @@ def _small(field: Pixels) -> Pixels:
     scale = math.sqrt(_AREA / (height * width))
     size = max(1, round(width * scale)), max(1, round(height * scale))
     small = cv2.resize(field, size, interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_CUBIC)
-    return np.atleast_3d(small)[..., :3]
+    return np.atleast_3d(np.asarray(small, np.uint8))[..., :3]
 
 
 def _blurred(values: Floats, inside: Flags, sigma: float) -> Floats:

@@ -115,7 +115,7 @@ def test_only_a_robust_recipe_spoils_pictures_and_it_says_which(tiny_recipe):
     still = tiny_recipe.changed(views=ViewRanges())
     assert not images.augmented(chosen, still, np.random.default_rng(0))[1].any()
     views, spoilt = images.augmented(chosen, still.changed(robust=True), np.random.default_rng(0))
-    assert 0.15 < (spoilt > 0).mean() < 0.25
+    assert 0.22 < (spoilt > 0).mean() < 0.34
     assert spoilt.max() == 1
     untouched = np.abs(views.numpy() - images.pixels[0]).max(axis=(1, 2, 3)) < 1
     assert untouched[spoilt == 0].mean() > 0.3
