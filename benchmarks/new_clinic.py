@@ -31,10 +31,12 @@ T = 32
 
 
 def part(whole: Measurement, rows: np.ndarray) -> Measurement:
-    held = whole.held
-    own = {name: getattr(held, name)[rows] for name in ("labels", "lesions", "quality")}
-    own |= {name: {key: value[rows] for key, value in getattr(held, name).items()} for name in ("samples", "distances")}
-    return Measurement(replace(held, **own), whole.distances, whole.features[rows])
+    outputs = whole.outputs
+    own = {name: getattr(outputs, name)[rows] for name in ("labels", "lesions", "quality")}
+    own |= {
+        name: {key: value[rows] for key, value in getattr(outputs, name).items()} for name in ("samples", "distances")
+    }
+    return Measurement(replace(outputs, **own), whole.distances, whole.features[rows])
 
 
 def outcome(predictor: Predictor, whole: Measurement, learning: np.ndarray, judged: np.ndarray, adapt: bool) -> list:
@@ -42,14 +44,14 @@ def outcome(predictor: Predictor, whole: Measurement, learning: np.ndarray, judg
     classes, earlier = predictor.classes, predictor.decision_rule.calibration
     site = part(whole, learning)
     site = adapted(site, classes, earlier.policy, report=False) if adapt else site
-    calibration = fit.fit_calibration(site.held, classes, earlier.policy, None, earlier)
-    rule, held = DecisionRule("", "", classes, calibration, site.distances), whole.held
-    scores = held.distances | ({CORRECTION: rule.corrections(whole.features)} if site.distances.correction else {})
-    results = replay(rule, Method.BOTH, calibration.stopping, held.samples[Method.BOTH], scores, held.quality)
+    calibration = fit.fit_calibration(site.outputs, classes, earlier.policy, None, earlier)
+    rule, outputs = DecisionRule("", "", classes, calibration, site.distances), whole.outputs
+    scores = outputs.distances | ({CORRECTION: rule.corrections(whole.features)} if site.distances.correction else {})
+    results = replay(rule, Method.BOTH, calibration.stopping, outputs.samples[Method.BOTH], scores, outputs.quality)
     risk, cleared = np.array([one.risk for one in results]), np.array([one.verdict == "accept" for one in results])
-    critical = earlier.policy.is_critical(classes)[held.labels]
+    critical = earlier.policy.is_critical(classes)[outputs.labels]
     groups = [
-        np.isin(held.labels, [classes.index(name) for name in one.classes])
+        np.isin(outputs.labels, [classes.index(name) for name in one.classes])
         for one in calibration.promised
         if not one.of_maker
     ]
@@ -71,7 +73,7 @@ def main() -> None:
     predictor = Predictor(arguments.model, "cpu")
     images = CalibrationImages(group_images(read_labelled(arguments.data)))
     whole = measure_once(predictor.sampler, images, [Method.BOTH], T, silent, predictor.decision_rule.distances)
-    lesions, rows = whole.held.lesions, []
+    lesions, rows = whole.outputs.lesions, []
     count = lesions.max() + 1
     # Only the adaptive calibration is judged, so no fixed T is fitted but the one that its rule starts from.
     with mock.patch.multiple(fit, nested_counts=lambda *_: [T], at_last_checkpoint=lambda fitted, _: fitted[-1]):

@@ -90,8 +90,8 @@ def check_teacher(teacher: Run, classes: Sequence[str], splits: dict[Split, list
             f"{teacher.folder}: the teacher's classes ({format_names(teacher.record.classes, 20)}) are not the data's "
             f"({format_names(classes, 20)}); train it on the same classes"
         )
-    met = known_splits(splits[Split.CALIBRATION] + splits[Split.TEST], teacher.record.seen)
-    if leaked := sum(split in (Split.TRAIN, Split.STOPPING) for split in met):
+    known = known_splits(splits[Split.CALIBRATION] + splits[Split.TEST], teacher.record.seen)
+    if leaked := sum(split in (Split.TRAIN, Split.STOPPING) for split in known):
         raise UsageError(
             f"{teacher.folder}: the teacher learnt from {leaked} of the student's calibration and test images, which "
             "would flatter every threshold; train both on the same data, with the same split shares and --split-seed"
@@ -119,8 +119,10 @@ def teacher_outputs(
         cached = _run_teacher(teacher, images, bfloat16, track)
         with atomic_file(path) as draft:
             draft.write_bytes(safetensors.torch.save(cached))
-    own = list(map(class_key, teacher.record.classes))
-    return TeacherOutputs(cached["logits"][:, [own.index(class_key(name)) for name in classes]], cached["features"])
+    teacher_classes = list(map(class_key, teacher.record.classes))
+    return TeacherOutputs(
+        cached["logits"][:, [teacher_classes.index(class_key(name)) for name in classes]], cached["features"]
+    )
 
 
 def _run_teacher(

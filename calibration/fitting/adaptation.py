@@ -28,19 +28,19 @@ _MIN_GAIN = 1.0
 
 def adapted(measurement: Measurement, classes: Sequence[str], policy: Policy, report: bool = True) -> Measurement:
     """Return the measurement with a correction, if one helps. Each image's own comes from a fit without its lesion."""
-    held, features = measurement.held, measurement.features
+    outputs, features = measurement.outputs, measurement.features
     assert features is not None
-    known = ~scarce_classes(held.labels, held.lesions, len(classes))
+    known = ~scarce_classes(outputs.labels, outputs.lesions, len(classes))
     if known.sum() < 2:
         log.info("no correction is learnt: fewer than two classes have enough lesions")
         return measurement
-    mean = summarise(next(iter(held.samples.values())), _MAX_SAMPLES).mean
-    logs, counted = np.log(np.maximum(mean[:, known], MIN_PROBABILITY)), known[held.labels]
-    labels, origin = np.cumsum(known)[held.labels] - 1, features.mean(axis=0)
+    mean = summarise(next(iter(outputs.samples.values())), _MAX_SAMPLES).mean
+    logs, counted = np.log(np.maximum(mean[:, known], MIN_PROBABILITY)), known[outputs.labels]
+    labels, origin = np.cumsum(known)[outputs.labels] - 1, features.mean(axis=0)
     length = np.linalg.norm(features - origin, axis=1).mean() + 1e-12
     points = (features - origin) / length
 
-    folds = folds_by_lesion(held.labels, held.lesions, _FOLDS)
+    folds = folds_by_lesion(outputs.labels, outputs.lesions, _FOLDS)
     weights, shifts = np.zeros((_FOLDS, len(classes), len(origin))), np.zeros(mean.shape)
     before, after = np.empty((2, *logs.shape))
     for fold in range(_FOLDS):
@@ -58,7 +58,7 @@ def adapted(measurement: Measurement, classes: Sequence[str], policy: Policy, re
         -special.log_softmax(logits[counted], axis=1)[range(counted.sum()), labels[counted]]
         for logits in (before, after)
     )
-    gains = np.bincount(np.unique(held.lesions[counted], return_inverse=True)[1], np.subtract(*losses))
+    gains = np.bincount(np.unique(outputs.lesions[counted], return_inverse=True)[1], np.subtract(*losses))
     helps = bool(gains.mean() > _MIN_GAIN * stats.sem(gains))
     if report:
         is_critical = policy.is_critical(classes)[known]
@@ -71,7 +71,7 @@ def adapted(measurement: Measurement, classes: Sequence[str], policy: Policy, re
     correction = Correction(origin.astype(np.float32), (weights.mean(axis=0) / length).astype(np.float32))
     return replace(
         measurement,
-        held=replace(held, distances=held.distances | {CORRECTION: shifts}),
+        outputs=replace(outputs, distances=outputs.distances | {CORRECTION: shifts}),
         distances=replace(measurement.distances, correction=correction),
     )
 

@@ -80,25 +80,25 @@ def report_support(
 
 
 def report_outlook(
-    held: CalibrationOutputs, calibration: Calibration, classes: Sequence[str], earlier: Calibration | None = None
+    outputs: CalibrationOutputs, calibration: Calibration, classes: Sequence[str], earlier: Calibration | None = None
 ) -> None:
     """Log what the first method clears of the harmless calibration images, at its default sampling."""
-    if not held.samples:
+    if not outputs.samples:
         return
-    method, samples = next(iter(held.samples.items()))
+    method, samples = next(iter(outputs.samples.items()))
     adaptive = method in calibration.adaptive
     fitted, _ = method_calibration(calibration, method, None if adaptive else samples.shape[1])
-    correction, policy = held.distances.get(CORRECTION), calibration.policy
+    correction, policy = outputs.distances.get(CORRECTION), calibration.policy
     mean = summarise(samples, calibration.stopping if adaptive else None, correction).mean
-    _warn_if_it_guesses(mean, held, classes)
+    _warn_if_it_guesses(mean, outputs, classes)
     if cause := calibration.why_nothing_is_accepted(fitted):
         log.warning("every image will be referred: %s", cause)
     rule = AcceptRule.of(calibration, fitted, classes)
-    harmless = ~rule.is_critical[held.labels]
+    harmless = ~rule.is_critical[outputs.labels]
     if not (policy.critical and policy.sensitivity and harmless.any()):
         return
     probabilities, barred = thresholds.calibrated(mean, correction, calibration, fitted, classes)
-    screened = Screening.of(calibration).reasons(held)
+    screened = Screening.of(calibration).reasons(outputs)
 
     def share_cleared(rule: AcceptRule) -> float:
         decisions = rule.apply(probabilities, screened, barred=barred)
@@ -106,7 +106,7 @@ def report_outlook(
 
     rules = {point.sensitivity: rule.at(point) for point in fitted.alternatives} | {policy.sensitivity: rule}
     earlier = earlier if calibration.maker else None
-    promises = Promises(held.labels, held.lesions, classes, policy, earlier, calibration.lesions is not None)
+    promises = Promises(outputs.labels, outputs.lesions, classes, policy, earlier, calibration.lesions is not None)
     log.info("of the %d harmless calibration images:", harmless.sum())
     hoped_threshold = risk_control.MAX_RISK  # As in the fit, no higher sensitivity gets a looser threshold.
     for rate, promised in promises.groups.items():
@@ -142,9 +142,9 @@ def _threshold_with_more(group: PromisedGroup, risks: Floats, sensitivity: float
     return float(np.quantile(np.minimum(risks, risk_control.MAX_RISK), quantile, method="weibull"))
 
 
-def _warn_if_it_guesses(mean: Floats, held: CalibrationOutputs, classes: Sequence[str]) -> None:
-    present = len(np.unique(held.labels))
-    score = metrics.balanced_accuracy(mean.argmax(axis=1) == held.labels, held.labels)
+def _warn_if_it_guesses(mean: Floats, outputs: CalibrationOutputs, classes: Sequence[str]) -> None:
+    present = len(np.unique(outputs.labels))
+    score = metrics.balanced_accuracy(mean.argmax(axis=1) == outputs.labels, outputs.labels)
     if present > 1 and score < 1 / present + 0.05:
         log.warning(
             "its balanced accuracy on the calibration images is %.2f, no better than guessing; "

@@ -39,7 +39,7 @@ class UnlabelledSamples:
 
 
 def fit_calibration(
-    held: CalibrationOutputs,
+    outputs: CalibrationOutputs,
     classes: Sequence[str],
     policy: Policy,
     field: UnlabelledSamples | None = None,
@@ -50,19 +50,19 @@ def fit_calibration(
 
     `earlier` is that of the bundle which is calibrated again.
     """
-    inherited = earlier if earlier and earlier.by_method.keys() >= held.samples.keys() else None
-    promises = Promises(held.labels, held.lesions, classes, policy, inherited, knows_lesions)
-    fitter, correction = MethodFitter(promises), held.distances.get(CORRECTION)
-    screening = fit_screening(held, policy, earlier)
-    always_screened = screening.reasons(held)
-    thinned_samples = {method: thinned(samples) for method, samples in held.samples.items()}
+    inherited = earlier if earlier and earlier.by_method.keys() >= outputs.samples.keys() else None
+    promises = Promises(outputs.labels, outputs.lesions, classes, policy, inherited, knows_lesions)
+    fitter, correction = MethodFitter(promises), outputs.distances.get(CORRECTION)
+    screening = fit_screening(outputs, policy, earlier)
+    always_screened = screening.reasons(outputs)
+    thinned_samples = {method: thinned(samples) for method, samples in outputs.samples.items()}
 
     def fit(method: Method, taken: Taken, mean: Floats) -> MethodCalibration:
         measures = _measure_thresholds(thinned_samples[method], method, taken, field)
         screened = always_screened
         if field:
             deciding = deciding_thresholds({}, measures, field.measure)
-            screened = screened | ood_reasons(summarise(held.samples[method], taken, correction).scores, deciding)
+            screened = screened | ood_reasons(summarise(outputs.samples[method], taken, correction).scores, deciding)
         maker = _maker_scaling(inherited, method, taken) if inherited else None
         return fitter.fit(mean, screened, measures, correction, maker)
 
@@ -71,23 +71,25 @@ def fit_calibration(
         return tuple(fit(method, T, mean) for T, mean in enumerate(running_means(samples), 1) if T in wanted)
 
     calibration = Calibration(
-        class_counts=tuple(np.bincount(held.labels, minlength=len(classes)).tolist()),
-        by_method={method: fit_each_count(method, samples) for method, samples in held.samples.items()},
-        lesions=len(np.unique(held.lesions)) if knows_lesions else None,
+        class_counts=tuple(np.bincount(outputs.labels, minlength=len(classes)).tolist()),
+        by_method={method: fit_each_count(method, samples) for method, samples in outputs.samples.items()},
+        lesions=len(np.unique(outputs.lesions)) if knows_lesions else None,
         promised=tuple(promises.promised),
         maker=promises.maker,
-        **_label_free_fields(held, screening, policy, field),
+        **_label_free_fields(outputs, screening, policy, field),
     )
     # Dropout's samples share one backbone pass, so stopping early would save nothing.
-    if not (viewed := [method for method in held.samples if method.varies_views]):
+    if not (viewed := [method for method in outputs.samples if method.varies_views]):
         return calibration
-    rule = _stopping_rule(held, viewed, calibration, classes)
-    adaptive = {method: fit(method, rule, summarise(held.samples[method], rule, correction).mean) for method in viewed}
+    rule = _stopping_rule(outputs, viewed, calibration, classes)
+    adaptive = {
+        method: fit(method, rule, summarise(outputs.samples[method], rule, correction).mean) for method in viewed
+    }
     return calibration.model_copy(update={"stopping": rule, "adaptive": adaptive})
 
 
 def refit_without_labels(
-    earlier: Calibration, held: CalibrationOutputs, policy: Policy, field: UnlabelledSamples | None
+    earlier: Calibration, outputs: CalibrationOutputs, policy: Policy, field: UnlabelledSamples | None
 ) -> Calibration:
     """Return the earlier calibration with the thresholds of the checks and the OOD scores fitted to a new camera."""
 
@@ -97,38 +99,38 @@ def refit_without_labels(
 
     by_method, adaptive = {}, {}
     for method, each_count in earlier.by_method.items():
-        samples = thinned(held.samples[method])
+        samples = thinned(outputs.samples[method])
         pairs = zip(each_count, nested_counts(method, samples), strict=False)
         by_method[method] = tuple(refit(fitted, samples, method, T) for fitted, T in pairs)
         if earlier.stopping and method in earlier.adaptive:
             adaptive[method] = refit(earlier.adaptive[method], samples, method, earlier.stopping)
-    fields = _label_free_fields(held, fit_screening(held, policy, earlier), policy, field)
+    fields = _label_free_fields(outputs, fit_screening(outputs, policy, earlier), policy, field)
     return earlier.model_copy(update=fields | {"by_method": by_method, "adaptive": adaptive, "new_camera": True})
 
 
 def _label_free_fields(
-    held: CalibrationOutputs, screening: Screening, policy: Policy, field: UnlabelledSamples | None
+    outputs: CalibrationOutputs, screening: Screening, policy: Policy, field: UnlabelledSamples | None
 ) -> dict[str, Any]:
     return {
         "policy": policy,
         "quality_thresholds": screening.quality_thresholds,
         "distance_thresholds": screening.distance_thresholds,
-        "distance_levels": distance_levels(held),
-        "distance_images": len(held.labels),
+        "distance_levels": distance_levels(outputs),
+        "distance_images": len(outputs.labels),
         "ood_measure": field.measure if field else None,
     }
 
 
 def _stopping_rule(
-    held: CalibrationOutputs, viewed: list[Method], calibration: Calibration, classes: Sequence[str]
+    outputs: CalibrationOutputs, viewed: list[Method], calibration: Calibration, classes: Sequence[str]
 ) -> StoppingRule:
     """Return a rule that settles the side of the risk threshold, where that alone decides, or else the class."""
-    networks = held.samples[Method.SINGLE].shape[1] if Method.SINGLE in held.samples else 1
-    rule = StoppingRule.up_to(min(held.samples[method].shape[1] for method in viewed), networks)
+    networks = outputs.samples[Method.SINGLE].shape[1] if Method.SINGLE in outputs.samples else 1
+    rule = StoppingRule.up_to(min(outputs.samples[method].shape[1] for method in viewed), networks)
     pilot, policy = at_last_checkpoint(calibration.by_method[viewed[0]], rule), calibration.policy
     if not (policy.rules_out and pilot.risk_threshold):
         return rule
-    samples, correction = held.samples[viewed[0]][:, : rule.checkpoints[-1]], held.distances.get(CORRECTION)
+    samples, correction = outputs.samples[viewed[0]][:, : rule.checkpoints[-1]], outputs.distances.get(CORRECTION)
     probabilities, _ = calibrated(samples.mean(axis=1), correction, calibration, pilot, classes)
     is_critical = policy.is_critical(classes)
     low_risk = risk(probabilities, is_critical) < pilot.risk_threshold

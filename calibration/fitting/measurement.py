@@ -72,38 +72,38 @@ class CalibrationOutputs:
 class Measurement:
     """Raw samples, not thresholds: any policy can be fitted to them."""
 
-    held: CalibrationOutputs
+    outputs: CalibrationOutputs
     distances: Distances
     features: Floats | None = None
     """(N, D), for a site's correction. A run does not keep them."""
 
     def of_methods(self, methods: Sequence[Method], T: int) -> "Measurement":
         """Return what it holds of these methods, in this order, up to T."""
-        stored = self.held.samples
+        stored = self.outputs.samples
         samples: dict[Method, Samples] = {
             method: stored[method][:, :T] if method.is_sampled else stored[method]
             for method in methods
             if method in stored
         }
-        return replace(self, held=replace(self.held, samples=samples))
+        return replace(self, outputs=replace(self.outputs, samples=samples))
 
     def tensors(self) -> Tensors:
-        held = self.held
-        tensors = {f"samples/{method}": samples[:] for method, samples in held.samples.items()}
-        tensors |= {f"scores/{name}": scores for name, scores in held.distances.items()}
+        outputs = self.outputs
+        tensors = {f"samples/{method}": samples[:] for method, samples in outputs.samples.items()}
+        tensors |= {f"scores/{name}": scores for name, scores in outputs.distances.items()}
         tensors |= {f"distances/{name}": array for name, array in self.distances.tensors().items()}
         optional: dict[str, np.ndarray | None] = {
-            "quality_limits": held.quality_thresholds,
-            "quality": held.quality,
-            "collections": held.collections,
+            "quality_limits": outputs.quality_thresholds,
+            "quality": outputs.quality,
+            "collections": outputs.collections,
             "features": self.features,
         }
         tensors |= {name: array for name, array in optional.items() if array is not None}
-        return tensors | {"labels": held.labels, "lesions": held.lesions}
+        return tensors | {"labels": outputs.labels, "lesions": outputs.lesions}
 
     @classmethod
     def from_tensors(cls, tensors: Tensors) -> "Measurement":
-        held = CalibrationOutputs(
+        outputs = CalibrationOutputs(
             {Method(name): samples for name, samples in under(tensors, "samples/").items()},
             tensors["labels"],
             tensors["lesions"],
@@ -112,7 +112,7 @@ class Measurement:
             tensors.get("quality"),
             tensors.get("collections"),
         )
-        return cls(held, Distances.from_tensors(under(tensors, "distances/")), tensors.get("features"))
+        return cls(outputs, Distances.from_tensors(under(tensors, "distances/")), tensors.get("features"))
 
 
 def under(tensors: Tensors, prefix: str) -> Tensors:
@@ -140,7 +140,7 @@ def select_held_out(images: list[GroupedImage], known: SplitFingerprints, data: 
     """Return the images that may calibrate, or raise DataError if they show too few lesions."""
     chosen = select(images, Split.CALIBRATION, known)
     if (lesions := len({image.group for image in chosen.images})) < MIN_LESIONS:
-        others = f" (left out: {chosen.describe_left_out()}; put others under val/)" * bool(chosen.left_out)
+        others = f" (left out: {chosen.describe_left_out()}; put others under val/)" if chosen.left_out else ""
         raise DataError(
             f"{data}: {lesions} separate lesions may calibrate the model{others}; "
             f"calibration needs at least {MIN_LESIONS}, and several hundred to accept much"
@@ -177,26 +177,26 @@ def measure(
     kept = None if held_out[0].label else earlier
     labels = np.zeros(len(held_out), np.int64) if kept else class_numbers(held_out, classes)
     skin = shows_skin_lesions(classes, held_out, sampler.manifest.input)
-    outputs = run_dataset(sampler, held_out, methods, T, track, "Calibrating")
+    sampled = run_dataset(sampler, held_out, methods, T, track, "Calibrating")
     if train:
         features = InDistributionFeatures.measure(sampler, train, class_numbers(train, classes), track, skin)
         distances = features.fit()
-        scores = distances.scores(outputs.features, outputs.statistics)
+        scores = distances.scores(sampled.features, sampled.statistics)
         # A picture's quality does not depend on the weights, so the training images count too.
-        quality = np.concatenate([outputs.quality, features.plain.quality])
+        quality = np.concatenate([sampled.quality, features.plain.quality])
     else:
-        features = InDistributionFeatures.measure(sampler, held_out, labels, track, skin, outputs)
-        distances, quality = features.fit(kept=kept), outputs.quality
+        features = InDistributionFeatures.measure(sampler, held_out, labels, track, skin, sampled)
+        distances, quality = features.fit(kept=kept), sampled.quality
         scores = features.held_out_scores([image.group for image in images.held_out], kept)
     collections = collection_numbers(held_out)
-    judged = HeldOut(outputs.statistics, collections, None if train else images.lesions())
+    judged = HeldOut(sampled.statistics, collections, None if train else images.lesions())
     earlier_check = earlier.check if earlier else None
     check, learnt = picture_check(sampler, train or held_out, judged, images.rejects, earlier_check, skin, track)
     limits = _quality_limits(quality, [*held_out, *train], skin, images.darker_skin)
-    held = CalibrationOutputs(
-        outputs.samples, labels, images.lesions(), scores | learnt, limits, outputs.quality, collections
+    outputs = CalibrationOutputs(
+        sampled.samples, labels, images.lesions(), scores | learnt, limits, sampled.quality, collections
     )
-    return Measurement(held, replace(distances, check=check), outputs.features)
+    return Measurement(outputs, replace(distances, check=check), sampled.features)
 
 
 def _quality_limits(scores: Floats, examples: Sequence[Example], skin: bool, darker_skin: bool) -> Floats:

@@ -109,8 +109,8 @@ class InDistributionFeatures:
         In-sample scores would set the thresholds far too low.
         """
         scores: dict[str, Floats] = {}
-        for _, held in GroupKFold(_FOLDS).split(self.labels, groups=groups):
-            distances = self.fit(~np.isin(np.arange(len(groups)), held), kept)
-            for name, found in distances.scores(self.plain.features[held], self.plain.statistics[held]).items():
-                scores.setdefault(name, np.empty(len(groups)))[held] = found
+        for _, fold in GroupKFold(_FOLDS).split(self.labels, groups=groups):
+            distances = self.fit(~np.isin(np.arange(len(groups)), fold), kept)
+            for name, found in distances.scores(self.plain.features[fold], self.plain.statistics[fold]).items():
+                scores.setdefault(name, np.empty(len(groups)))[fold] = found
         return scores

@@ -73,22 +73,22 @@ class Copies:
 def picture_check(
     sampler: Sampler,
     sources: Sequence[Example],
-    held: HeldOut,
+    held_out: HeldOut,
     rejects: Sequence[Sequence[Example]],
     earlier: PictureCheck | None,
     skin: bool,
     track: ProgressCallback,
 ) -> tuple[PictureCheck, dict[str, Floats]]:
     """Return the check, and its scores for the held-out images. What suits them of an `earlier` check is kept."""
-    kept = _rows_that_suit(earlier, held.statistics) if earlier else None
-    parts = [(kept, kept.scores(held.statistics))] if kept and kept.reasons else []
-    usable = held.statistics
+    kept = _rows_that_suit(earlier, held_out.statistics) if earlier else None
+    parts = [(kept, kept.scores(held_out.statistics))] if kept and kept.reasons else []
+    usable = held_out.statistics
     if not (kept and set(kept.reasons) - {Reason.UNSUITABLE}):
-        check, scores, usable = _fit_to_spoilt_copies(sampler, sources, held, skin, track)
+        check, scores, usable = _fit_to_spoilt_copies(sampler, sources, held_out, skin, track)
         parts.append((check, scores))
     for listed in rejects:
-        row = _fit_to_rejects(sampler, listed, usable, held, track)
-        parts.append((row, row.scores(held.statistics)))
+        row = _fit_to_rejects(sampler, listed, usable, held_out, track)
+        parts.append((row, row.scores(held_out.statistics)))
     # As in one check, only the leading reason keeps its score.
     highest = np.max([values for _, scores in parts for values in scores.values()], axis=0)
     joined: dict[str, Floats] = {}
@@ -99,10 +99,10 @@ def picture_check(
 
 
 def _fit_to_spoilt_copies(
-    sampler: Sampler, sources: Sequence[Example], held: HeldOut, skin: bool, track: ProgressCallback
+    sampler: Sampler, sources: Sequence[Example], held_out: HeldOut, skin: bool, track: ProgressCallback
 ) -> tuple[PictureCheck, dict[str, Floats], Floats]:
     """Return a check, its scores for the held-out images, and the statistics of the usable copies of `sources`."""
-    held_statistics, _, held_lesions = held
+    held_statistics, _, held_lesions = held_out
     kinds = [number for number, reason in enumerate(_REASONS) if skin or reason not in _ONLY_FOR_SKIN]
     chosen = np.sort(np.random.default_rng(0).permutation(len(sources))[:_MAX_IMAGES])
     copies = _draw_copies(sampler, sources, chosen, kinds, _USABLE_COPIES, skin, track, "Spoiling copies")
@@ -115,21 +115,21 @@ def _fit_to_spoilt_copies(
             found = fold_check.scores(held_statistics[judged])
             for name, values in scores.items():
                 values[judged] = found.get(name, -np.inf)
-    threshold = held.threshold(np.max(list(scores.values()), axis=0), FALSE_ALARMS)
+    threshold = held_out.threshold(np.max(list(scores.values()), axis=0), FALSE_ALARMS)
     shifted = {name: values - threshold for name, values in scores.items()}
     return replace(check, biases=check.biases - threshold), shifted, copies.statistics[copies.kinds == _USABLE]
 
 
 def _fit_to_rejects(
-    sampler: Sampler, rejects: Sequence[Example], usable: Floats, held: HeldOut, track: ProgressCallback
+    sampler: Sampler, rejects: Sequence[Example], usable: Floats, held_out: HeldOut, track: ProgressCallback
 ) -> PictureCheck:
     """Return one row, which tells these pictures from `usable` ones and flags hardly any held-out image."""
     everyone = np.arange(len(rejects))
     copies = _draw_copies(sampler, rejects, everyone, [], _REJECT_COPIES, False, track, "Reading rejects")
     kinds = np.repeat([_USABLE, 0], [len(usable), len(copies.kinds)])
     row = _layer(np.concatenate([usable, copies.statistics]), kinds, [Reason.UNSUITABLE])
-    (scores,) = row.scores(held.statistics).values()
-    return replace(row, biases=row.biases - held.threshold(scores, _REJECT_FALSE_ALARMS))
+    (scores,) = row.scores(held_out.statistics).values()
+    return replace(row, biases=row.biases - held_out.threshold(scores, _REJECT_FALSE_ALARMS))
 
 
 def _rows_that_suit(earlier: PictureCheck, statistics: Floats) -> PictureCheck:

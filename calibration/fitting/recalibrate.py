@@ -117,22 +117,22 @@ def calibrate(
         is_shown = target.manifest.suffix == bundle.for_backend(backends[0]).manifest.suffix
         if labelled and adapt:
             measured = adapted(measured, classes, policy, report=is_shown)
-        held, distances = measured.held, measured.distances
+        outputs, distances = measured.outputs, measured.distances
         if earlier_distances and not labelled:
             distances = replace(distances, correction=earlier_distances.correction)
         field = None
         if parzen:
             field_examples = [image.example for image in field_images]
-            outputs = run_dataset(sampler, field_examples, methods, T, track, "Sampling field images")
-            field = UnlabelledSamples(outputs.samples, parzen_measure)
+            sampled = run_dataset(sampler, field_examples, methods, T, track, "Sampling field images")
+            field = UnlabelledSamples(sampled.samples, parzen_measure)
         if earlier and not labelled:
-            calibration = refit_without_labels(earlier, held, policy, field)
+            calibration = refit_without_labels(earlier, outputs, policy, field)
         else:
-            calibration = fit_calibration(held, classes, policy, field, earlier)
+            calibration = fit_calibration(outputs, classes, policy, field, earlier)
         if is_shown:
-            report_screening(held, images, calibration, earlier)
+            report_screening(outputs, images, calibration, earlier)
             if labelled:
-                report_outlook(held, calibration, classes, earlier)
+                report_outlook(outputs, calibration, classes, earlier)
         calibration = calibration.model_copy(update={"build": sampler.build})
         return target.with_calibration(sampler.backend, calibration, distances)
 

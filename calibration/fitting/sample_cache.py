@@ -39,7 +39,7 @@ def measure_once(
         log.info("these images were sampled before; using %s", path)
         return found.of_methods(methods, T)
     found = measure(sampler, images, methods, T, track, earlier)
-    if not any(isinstance(samples, SampleFile) for samples in found.held.samples.values()):
+    if not any(isinstance(samples, SampleFile) for samples in found.outputs.samples.values()):
         try:
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
             write_checked_tensors(path, found.tensors())

@@ -36,36 +36,36 @@ class Screening:
     def of(cls, calibration: Calibration) -> "Screening":
         return cls(calibration.quality_thresholds, calibration.distance_thresholds, calibration.policy.disabled_checks)
 
-    def faults(self, held: CalibrationOutputs) -> Reasons:
-        return picture_faults(held.quality, self.quality_thresholds, held.distances, self.disabled_checks)
+    def faults(self, outputs: CalibrationOutputs) -> Reasons:
+        return picture_faults(outputs.quality, self.quality_thresholds, outputs.distances, self.disabled_checks)
 
-    def reasons(self, held: CalibrationOutputs) -> Reasons:
-        return self.faults(held) | ood_reasons(held.distances, self.distance_thresholds)
+    def reasons(self, outputs: CalibrationOutputs) -> Reasons:
+        return self.faults(outputs) | ood_reasons(outputs.distances, self.distance_thresholds)
 
 
-def fit_screening(held: CalibrationOutputs, policy: Policy, earlier: Calibration | None = None) -> Screening:
+def fit_screening(outputs: CalibrationOutputs, policy: Policy, earlier: Calibration | None = None) -> Screening:
     """Return the thresholds. Images that fail a check of the picture set none for a distance: they would loosen it."""
-    checks = Screening(_quality_thresholds(held, policy, earlier), {}, policy.disabled_checks)
-    unusable = np.any([np.zeros(len(held.labels), bool), *checks.faults(held).values()], axis=0)
+    checks = Screening(_quality_thresholds(outputs, policy, earlier), {}, policy.disabled_checks)
+    unusable = np.any([np.zeros(len(outputs.labels), bool), *checks.faults(outputs).values()], axis=0)
     usable = ~unusable if not unusable.all() else unusable
     distances = {}
-    for name in sorted(held.distances.keys() & DISTANCES.keys()):
+    for name in sorted(outputs.distances.keys() & DISTANCES.keys()):
         # Which lesions are unusual does not depend on the camera, so that distance is judged over all collections.
-        collections = None if DISTANCES[name].per_class or held.collections is None else held.collections[usable]
+        collections = None if DISTANCES[name].per_class or outputs.collections is None else outputs.collections[usable]
         fit = partial(conformal.robust_threshold, false_alarms=DISTANCES[name].false_alarms)
-        distances[name] = float(loosest(fit, held.distances[name][usable], collections))
+        distances[name] = float(loosest(fit, outputs.distances[name][usable], collections))
     return Screening(checks.quality_thresholds, distances, policy.disabled_checks)
 
 
-def distance_levels(held: CalibrationOutputs) -> dict[str, Levels]:
-    return {name: levels(values) for name, values in held.distances.items() if name in DISTANCES}
+def distance_levels(outputs: CalibrationOutputs) -> dict[str, Levels]:
+    return {name: levels(values) for name, values in outputs.distances.items() if name in DISTANCES}
 
 
 def report_screening(
-    held: CalibrationOutputs, images: Sequence[GroupedImage], calibration: Calibration, earlier: Calibration | None
+    outputs: CalibrationOutputs, images: Sequence[GroupedImage], calibration: Calibration, earlier: Calibration | None
 ) -> None:
     """Log the pictures that fail a check, and each limit that lies far from the earlier calibration's."""
-    for reason, fails in Screening.of(calibration).faults(held).items():
+    for reason, fails in Screening.of(calibration).faults(outputs).items():
         if names := [image.example.name for image, failed in zip(images, fails, strict=True) if failed]:
             log.info("left out as %s (%d): %s", reason, len(names), format_names(names, 10))
     for name, before in (earlier.quality_thresholds if earlier else {}).items():
@@ -74,15 +74,15 @@ def report_screening(
             log.warning("the limit of %s moves from %.3g to %.3g to suit these pictures", name, abs(before), abs(now))
 
 
-def _quality_thresholds(held: CalibrationOutputs, policy: Policy, earlier: Calibration | None) -> dict[str, float]:
+def _quality_thresholds(outputs: CalibrationOutputs, policy: Policy, earlier: Calibration | None) -> dict[str, float]:
     """A site's limit is the maker's, unless many of its pictures fail that. It is never stricter than the maker's."""
-    fitted = [] if held.quality_thresholds is None else held.quality_thresholds.tolist()
+    fitted = [] if outputs.quality_thresholds is None else outputs.quality_thresholds.tolist()
     found = {}
     for place, (name, limit) in enumerate(zip(CHECKS, fitted, strict=False)):
         if not np.isfinite(limit) or CHECKS[name].reason in policy.disabled_checks:
             continue
         found[name] = limit
-        if earlier and held.quality is not None and name in earlier.quality_thresholds:
+        if earlier and outputs.quality is not None and name in earlier.quality_thresholds:
             before = earlier.quality_thresholds[name]
-            found[name] = before if (held.quality[:, place] > before).mean() <= _FEW else max(before, limit)
+            found[name] = before if (outputs.quality[:, place] > before).mean() <= _FEW else max(before, limit)
     return found

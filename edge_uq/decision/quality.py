@@ -15,6 +15,8 @@ from edge_uq.imaging.input_spec import InputSpec, Surround
 from edge_uq.imaging.loading import InputImage
 from edge_uq.result import Reason
 
+CLIPPED, WHITE = 250, 245
+
 
 @dataclass(frozen=True)
 class Check:
@@ -140,7 +142,6 @@ ONLY_LEARNT = (
 PICTURE_REASONS = tuple(dict.fromkeys([*(check.reason for check in CHECKS.values()), *ONLY_LEARNT]))
 """All that a check of the picture, made by hand or learnt, can say."""
 RETAKE_REASONS = frozenset(PICTURE_REASONS) - {check.reason for check in CHECKS.values() if not check.retake}
-CLIPPED, WHITE = 250, 245
 # Twelve-bit data in a 16-bit file stays below level 16; resizing overshoots that a little.
 DARKEST_USABLE = 24
 HIGHEST = "highest level"
@@ -159,6 +160,13 @@ def lesion_cell(spec: InputSpec) -> int:
 
 class Picture:
     """What the checks can ask of an input image. `quality_graph.Picture` offers the same in a standalone file."""
+
+    levels: Pixels
+    darkest: Pixels
+    fine_detail: Floats
+    aspect: float
+    magnification: float
+    jpeg_step: float
 
     def __init__(self, image: InputImage, spec: InputSpec) -> None:
         self._field = None if spec.surround is Surround.IGNORE else field_mask(image.pixels)

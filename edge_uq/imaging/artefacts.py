@@ -50,7 +50,8 @@ def ruler(image: Pixels, rng: np.random.Generator) -> Pixels:
         row = max(row, 0.95 * height)
     ticks = np.arange(start, stop, width * rng.uniform(0.015, 0.07))
     lines = [[(x, row), (x, row - length * (1.8 if number % 5 == 0 else 1))] for number, x in enumerate(ticks)]
-    lines += [[(start, row), (stop, row)]] * (rng.random() < 0.6)
+    if rng.random() < 0.6:
+        lines.append([(start, row), (stop, row)])
     inked = cv2.polylines(drawn.copy(), list(np.int32(16 * np.array(lines))), False, (level,) * 3, 1, cv2.LINE_AA, 4)  # type: ignore[call-overload]
     opacity = rng.uniform(0.5, 1)
     return np.rot90(cv2.addWeighted(inked, opacity, drawn, 1 - opacity, 0), -turns).astype(np.uint8, order="C")

@@ -52,7 +52,7 @@ class CalibrationCache:
             "int8_means": ranges.means,
             "int8_layers": {name: np.ones(1, bool) for name in ranges.layers},
         }
-        for method in self.measurement.held.samples:
+        for method in self.measurement.outputs.samples:
             groups[f"packed/{method}"] = packed(tensors.pop(f"samples/{method}"))
         tensors |= {f"{group}/{name}": array for group, arrays in groups.items() for name, array in arrays.items()}
         tensors |= {"bits": np.array([ranges.weight_bits]), "stratified": np.array([self.stratified])}
@@ -103,7 +103,7 @@ def save_caches(run: Path, measured: Caches, existing: Caches) -> None:
     if locations.is_shipped(run) or not os.access(run, os.W_OK):
         return
     for precision, cache in measured.items():
-        new = cache.measurement.held.samples
-        old = existing[precision].measurement.held.samples if precision in existing else {}
+        new = cache.measurement.outputs.samples
+        old = existing[precision].measurement.outputs.samples if precision in existing else {}
         if all(method in new and new[method].shape[1] >= samples.shape[1] for method, samples in old.items()):
             cache.write(run / CACHE_FILES[precision])

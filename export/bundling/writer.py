@@ -67,11 +67,11 @@ def write_bundle(
         main = write[precision]()
         main.bundle.changed(version=options.bundle_version).seal(model.seen)
     if main.cache:
-        held, calibration = main.for_gate()
+        outputs, calibration = main.for_gate()
         if images:
             export.measured[precision] = main.cache
-            report_screening(held, images.held_out, calibration, None)
-        report_outlook(held, calibration, model.classes)
+            report_screening(outputs, images.held_out, calibration, None)
+        report_outlook(outputs, calibration, model.classes)
     return export.measured
 
 
@@ -84,7 +84,7 @@ class _Calibrated:
 
     def for_gate(self) -> agreement.Calibrated:
         assert self.cache and self.calibration
-        return agreement.Calibrated(self.cache.measurement.held, self.calibration)
+        return agreement.Calibrated(self.cache.measurement.outputs, self.calibration)
 
 
 @dataclass
@@ -190,7 +190,9 @@ class _Export:
             )
             return _Calibrated(bundle)
         policy = self.options.policy(model.classes)
-        calibration = fit_calibration(cache.measurement.held, model.classes, policy, knows_lesions=cache.knows_lesions)
+        calibration = fit_calibration(
+            cache.measurement.outputs, model.classes, policy, knows_lesions=cache.knows_lesions
+        )
         calibration = calibration.model_copy(update={"inherited": not self.images, "build": sampler.build})
         if self.images and bundle.manifest.precision is Precision.FP32:
             self.measured[Precision.FP32] = cache
@@ -207,7 +209,7 @@ class _Export:
             if stored:
                 log.warning("the new graphs do not give the run's golden outputs, so its calibration does not apply")
             return None
-        if missing := format_names(method for method in methods if method not in stored.measurement.held.samples):
+        if missing := format_names(method for method in methods if method not in stored.measurement.outputs.samples):
             log.warning("the run was never calibrated for %s, which will refer every image; give --data", missing)
         if not stored.knows_lesions:
             log.warning("the run's samples do not say which images show one lesion, so fewer are cleared; give --data")

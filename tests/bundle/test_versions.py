@@ -42,6 +42,6 @@ def test_an_old_run_gets_a_list_of_paths_and_the_noise_model_that_it_had(data, e
 @pytest.mark.parametrize(("version", "T", "knows_lesions"), [(1, 4, False), (2, 8, False), (3, 12, True)])
 def test_an_old_runs_samples_are_read_whole(version, T, knows_lesions):
     cache = CalibrationCache.read(RELEASED / f"format-{version}" / "run" / "calibration.safetensors")
-    held = cache.measurement.held
-    assert (held.samples[Method.BOTH].shape, len(held.lesions)) == ((70, T, 3), 70)
+    outputs = cache.measurement.outputs
+    assert (outputs.samples[Method.BOTH].shape, len(outputs.lesions)) == ((70, T, 3), 70)
     assert (cache.knows_lesions, cache.stratified) == (knows_lesions, False)

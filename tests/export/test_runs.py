@@ -58,7 +58,8 @@ def test_graphs_that_miss_the_golden_outputs_inherit_nothing(travelled, tmp_path
 def test_moved_images_are_found_and_a_lesser_measurement_does_not_replace_the_runs(travelled, data, tmp_path):
     bundle = export_runs([travelled], ExportOptions(tmp_path / "out", Method.SINGLE, data=data))
     assert not bundle.calibration("cpu")[0].inherited
-    assert Method.BOTH in CalibrationCache.read(travelled.folder / "calibration.safetensors").measurement.held.samples
+    cache = CalibrationCache.read(travelled.folder / "calibration.safetensors")
+    assert Method.BOTH in cache.measurement.outputs.samples
 
 
 @pytest.mark.parametrize("name", ["weights.safetensors", "calibration.safetensors"])

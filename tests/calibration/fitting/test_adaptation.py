@@ -37,26 +37,26 @@ def clinic(seed, counts, cue=0.0):
     return Measurement(held, Distances({}), features.astype(np.float32))
 
 
-MAKER = fit_calibration(clinic(0, [300, 300, 600]).held, CLASSES, POLICY)
+MAKER = fit_calibration(clinic(0, [300, 300, 600]).outputs, CLASSES, POLICY)
 
 
 def at_site(site, earlier=MAKER, policy=POLICY):
     site = adapted(site, CLASSES, policy)
-    return fit_calibration(site.held, CLASSES, policy, None, earlier), site.distances.correction
+    return fit_calibration(site.outputs, CLASSES, policy, None, earlier), site.distances.correction
 
 
 def decisions(calibration, correction, field):
     (fitted,) = calibration.by_method[Method.SINGLE]
     shift = correction(field.features) if correction else None
-    probabilities, barred = calibrated(field.held.samples[Method.SINGLE][:, 0], shift, calibration, fitted, CLASSES)
+    probabilities, barred = calibrated(field.outputs.samples[Method.SINGLE][:, 0], shift, calibration, fitted, CLASSES)
     return probabilities, AcceptRule.of(calibration, fitted, CLASSES).apply(probabilities, {}, barred=barred)
 
 
 def test_a_correction_is_kept_where_the_features_tell_more_and_left_out_where_they_do_not():
     field, site = clinic(9, [0, 3000, 6000], cue=2), clinic(1, [0, 80, 200], cue=2)
-    with_it, without = at_site(site), (fit_calibration(site.held, CLASSES, POLICY, None, MAKER), None)
+    with_it, without = at_site(site), (fit_calibration(site.outputs, CLASSES, POLICY, None, MAKER), None)
     after, before = (
-        metrics.auroc(decisions(*one, field)[1].risk, field.held.labels == 1) for one in (with_it, without)
+        metrics.auroc(decisions(*one, field)[1].risk, field.outputs.labels == 1) for one in (with_it, without)
     )
     assert after > before + 0.02
     assert sum(at_site(clinic(seed, [0, 80, 200]))[1] is not None for seed in range(10)) <= 1
@@ -66,7 +66,7 @@ def test_the_promise_holds_after_adapting_for_the_sites_class_and_for_the_one_th
     field, broken, cleared = clinic(9, [4000, 4000, 4000], cue=1.5), [], []
     for seed in range(40):
         accepted = decisions(*at_site(clinic(100 + seed, [0, 80, 150], cue=1.5)), field)[1].accepted
-        bcc, mel, nv = (accepted[field.held.labels == label].mean() for label in range(3))
+        bcc, mel, nv = (accepted[field.outputs.labels == label].mean() for label in range(3))
         assert bcc <= 0.05
         broken.append(mel > 0.05)
         cleared.append(nv)

@@ -30,7 +30,7 @@ def test_the_least_usual_clinic_does_not_get_all_the_false_alarms_of_the_image_d
 def test_only_a_network_that_was_trained_on_darker_skin_is_given_dark_pictures(predictor, tmp_path):
     images = group_images(read_labelled(write_set(tmp_path, {"mel": 12, "nv": 12}, 2000)))
     strict, wide = (
-        measure(predictor.sampler, CalibrationImages(images, darker_skin=taught), [Method.SINGLE], 1, silent).held
+        measure(predictor.sampler, CalibrationImages(images, darker_skin=taught), [Method.SINGLE], 1, silent).outputs
         for taught in (False, True)
     )
     place = list(CHECKS).index("too-dark")
