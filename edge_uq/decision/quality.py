@@ -162,7 +162,7 @@ class Picture:
     """What the checks can ask of an input image. `quality_graph.Picture` offers the same in a standalone file."""
 
     levels: Pixels
-    darkest: Pixels
+    darkest: np.ndarray
     fine_detail: Floats
     aspect: float
     magnification: float
