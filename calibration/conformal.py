@@ -22,6 +22,8 @@ def upper_threshold(scores: Floats, false_alarms: float) -> float:
 
 def outliers(scores: Floats, floor: float = -math.inf, reach: float = 8) -> Flags:
     """Return (N,): those above `floor`, and above the upper quartile by `reach` times its distance from the median."""
+    if len(scores) < MIN_CONFORMAL_IMAGES:  # The quartiles of so few say nothing of what is usual.
+        return np.zeros(len(scores), bool)
     median, quartile = np.quantile(scores, [0.5, 0.75])
     return scores > max(quartile + reach * (quartile - median), floor)
 

@@ -48,6 +48,10 @@ def test_an_upper_limit_by_hand():
     assert [conformal.upper_threshold(np.arange(1.0, count + 1), 0.05) for count in (5, 19, 39, 100)] == [5, 19, 38, 96]
 
 
+def test_none_of_a_handful_of_scores_counts_as_an_outlier():
+    assert conformal.robust_threshold(np.array([0, 1, 1.1, 1.2, 9]), 0.01) == 9
+
+
 def test_a_few_outliers_move_no_threshold():
     scores = np.arange(1.0, 100)
     assert conformal.robust_threshold(scores, 0.01) == 99
