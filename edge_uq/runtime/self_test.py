@@ -20,8 +20,8 @@ GoldenOutputs = Tensors
 
 _TOLERANCE = 0.01
 _ROUNDING_ROOM = 3
-# A change of the input this small, in levels, tips a few roundings at random, as another sound engine does.
-_NUDGES = np.linspace(-0.04, 0.04, 8)
+# Moving this share of the levels by one tips a few roundings at random, as another sound engine does.
+_NUDGED_SHARE, _NUDGES = 0.001, 8
 _NUDGE_ROOM, _MIN_RMS_LIMIT = 2, 0.005
 _SAMPLES = 2
 
@@ -72,19 +72,17 @@ def error_ratio(sampler: Sampler, golden: GoldenOutputs) -> float:
 def limits_for(rounding: Sampler, exact: GoldenOutputs) -> GoldenOutputs:
     """Return the tolerances of a lower precision, from a sampler that rounds as it does, and FP32's golden outputs.
 
-    No single output may be off by much more than the precision itself puts it. In INT8 that alone would pass an engine
-    whose sums overflow, so the features and statistics as a whole must also be about as near as a sound engine's.
+    No single output may be off by much more than the precision itself, or a sound engine, puts it. In INT8 that alone
+    would pass an engine whose sums overflow, so the features and statistics as a whole must be about as near too.
     """
     pixels = exact["square"]
     rounded = record(rounding, pixels)
-    limits = {"limits": np.maximum(_ROUNDING_ROOM * _gaps(rounded, exact)[:3], _TOLERANCE)}
+    largest = np.maximum(_ROUNDING_ROOM * _gaps(rounded, exact)[:3], _TOLERANCE)
     if rounding.manifest.precision is not Precision.INT8:
-        return limits
-    plain, sound = plain_view(rounding.manifest.views), []
-    for nudge in _NUDGES:
-        colour = plain.colour + np.array([0, 0, 0, nudge], np.float32)
-        sound.append(_gaps(_record_view(rounding, pixels, replace(plain, colour=colour)), rounded)[3:])
-    return limits | {"rms_limits": np.maximum(_NUDGE_ROOM * np.max(sound, axis=0), _MIN_RMS_LIMIT)}
+        return {"limits": largest}
+    nudged = pixels ^ (np.random.default_rng(0).random((_NUDGES, *pixels.shape)) < _NUDGED_SHARE)
+    sound = _NUDGE_ROOM * np.max([_gaps(record(rounding, one), rounded) for one in nudged], axis=0)
+    return {"limits": np.maximum(largest, sound[:3]), "rms_limits": np.maximum(sound[3:], _MIN_RMS_LIMIT)}
 
 
 def _limits(golden: GoldenOutputs, precision: Precision) -> Floats:
