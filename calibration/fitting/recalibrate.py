@@ -67,82 +67,87 @@ def calibrate(
     """
     check_samples(T)
     check_version(bundle_version)
-    bundle = Bundle.open(model)
-    check_replaceable(out)
-    classes = bundle.manifest.classes
-    backends = candidates(backend)
-    old, _ = bundle.calibration(backends[0])
-    examples = read_unlabelled(data) if unlabelled else read_examples(data, columns)
-    labelled = bool(examples[0].label)
-    methods = list(bundle.manifest.methods[0].contains)
-    asked = PolicyOptions(critical, max_error, sensitivity, prevalence, no_check)
-    if labelled:
-        policy = (asked.over(old.policy) if old else asked).policy(classes)
-    elif old is None:
-        raise UsageError(f"{model}: has never been calibrated, so unlabelled images are not enough; give labelled ones")
-    elif asked != PolicyOptions(no_check=no_check):
-        raise UsageError("--critical, --max-error, --sensitivity and --prevalence need labelled images")
-    else:
-        policy = old.policy.model_copy(update={"disabled_checks": asked.over(old.policy).disabled_checks()})
-        methods, T = list(old.by_method), max(map(len, old.by_method.values()))
-    if parzen_measure not in MEASURES:
-        raise UsageError(f"no measure is called {parzen_measure}; choose from {', '.join(MEASURES)}")
-    if parzen and MEASURES[parzen_measure].min_samples > 1 and not bundle.manifest.methods[0].is_sampled:
-        raise UsageError(f"one pass has no {parzen_measure}; give --parzen-measure entropy")
-    field_images = group_images(read_unlabelled(parzen), track) if parzen else []
-
-    rejects = read_rejects(reject, track)
-    images, seen = group_images(examples, track), bundle.seen()
-    if labelled:
-        images = of_known_classes(images, classes, data, ", or give --unlabelled")
-        refuse_training_set(data, images, seen)
-    images = select_held_out(images, seen, data)
-    fingerprints = [image.fingerprint.hex() for image in (*images, *field_images)]
-    if labelled:
-        report_support(CalibrationImages(images), classes, policy, old)
-    else:
-        fingerprints += seen.get(Split.CALIBRATION, [])
-        log.warning(
-            "no labels: `ood` will fit this camera, and every image is referred until you calibrate with labels"
-        )
-    seen[Split.CALIBRATION] = list(dict.fromkeys(fingerprints))
-
-    def calibrated(sampler: Sampler, target: Bundle) -> Bundle:
-        earlier, earlier_distances = sampler.bundle.calibration(sampler.backend)
-        if not (labelled or earlier):
-            return target
-        # No signature covers the cache of samples.
-        take_samples = measure if bundle.trusted else measure_once
-        measured = take_samples(sampler, CalibrationImages(images, (), rejects), methods, T, track, earlier_distances)
-        is_shown = target.manifest.suffix == bundle.for_backend(backends[0]).manifest.suffix
-        if labelled and adapt:
-            measured = adapted(measured, classes, policy, report=is_shown)
-        outputs, distances = measured.outputs, measured.distances
-        if earlier_distances and not labelled:
-            distances = replace(distances, correction=earlier_distances.correction)
-        field = None
-        if parzen:
-            field_examples = [image.example for image in field_images]
-            sampled = run_dataset(sampler, field_examples, methods, T, track, "Sampling field images")
-            field = UnlabelledSamples(sampled.samples, parzen_measure)
-        if earlier and not labelled:
-            calibration = refit_without_labels(earlier, outputs, policy, field)
+    with only_writer(out):
+        bundle = Bundle.open(model)
+        check_replaceable(out)
+        classes = bundle.manifest.classes
+        backends = candidates(backend)
+        old, _ = bundle.calibration(backends[0])
+        examples = read_unlabelled(data) if unlabelled else read_examples(data, columns)
+        labelled = bool(examples[0].label)
+        methods = list(bundle.manifest.methods[0].contains)
+        asked = PolicyOptions(critical, max_error, sensitivity, prevalence, no_check)
+        if labelled:
+            policy = (asked.over(old.policy) if old else asked).policy(classes)
+        elif old is None:
+            raise UsageError(
+                f"{model}: has never been calibrated, so unlabelled images are not enough; give labelled ones"
+            )
+        elif asked != PolicyOptions(no_check=no_check):
+            raise UsageError("--critical, --max-error, --sensitivity and --prevalence need labelled images")
         else:
-            calibration = fit_calibration(outputs, classes, policy, field, earlier)
-        if is_shown:
-            report_screening(outputs, images, calibration, earlier)
-            if labelled:
-                report_outlook(outputs, calibration, classes, earlier)
-        calibration = calibration.model_copy(update={"build": sampler.build})
-        return target.with_calibration(sampler.backend, calibration, distances)
+            policy = old.policy.model_copy(update={"disabled_checks": asked.over(old.policy).disabled_checks()})
+            methods, T = list(old.by_method), max(map(len, old.by_method.values()))
+        if parzen_measure not in MEASURES:
+            raise UsageError(f"no measure is called {parzen_measure}; choose from {', '.join(MEASURES)}")
+        if parzen and MEASURES[parzen_measure].min_samples > 1 and not bundle.manifest.methods[0].is_sampled:
+            raise UsageError(f"one pass has no {parzen_measure}; give --parzen-measure entropy")
+        field_images = group_images(read_unlabelled(parzen), track) if parzen else []
 
-    with only_writer(out), atomic_folder(out) as draft:
-        copy = bundle.copy_to(draft, out.resolve().name)
-        for name, able in _backends_by_variant(bundle, backends).items():
-            # Closed before the bundle is replaced: Windows cannot remove a file that is open.
-            with closing(open_first(bundle.variant(name), able)) as sampler:
-                copy = copy.with_variant(name, calibrated(sampler, copy.variant(name)))
-        sealed = copy.changed(version=bundle_version).seal(seen)
+        rejects = read_rejects(reject, track)
+        images, seen = group_images(examples, track), bundle.seen()
+        if labelled:
+            images = of_known_classes(images, classes, data, ", or give --unlabelled")
+            refuse_training_set(data, images, seen)
+        images = select_held_out(images, seen, data)
+        fingerprints = [image.fingerprint.hex() for image in (*images, *field_images)]
+        if labelled:
+            report_support(CalibrationImages(images), classes, policy, old)
+        else:
+            fingerprints += seen.get(Split.CALIBRATION, [])
+            log.warning(
+                "no labels: `ood` will fit this camera, and every image is referred until you calibrate with labels"
+            )
+        seen[Split.CALIBRATION] = list(dict.fromkeys(fingerprints))
+
+        def calibrated(sampler: Sampler, target: Bundle) -> Bundle:
+            earlier, earlier_distances = sampler.bundle.calibration(sampler.backend)
+            if not (labelled or earlier):
+                return target
+            # No signature covers the cache of samples.
+            take_samples = measure if bundle.trusted else measure_once
+            measured = take_samples(
+                sampler, CalibrationImages(images, (), rejects), methods, T, track, earlier_distances
+            )
+            is_shown = target.manifest.suffix == bundle.for_backend(backends[0]).manifest.suffix
+            if labelled and adapt:
+                measured = adapted(measured, classes, policy, report=is_shown)
+            outputs, distances = measured.outputs, measured.distances
+            if earlier_distances and not labelled:
+                distances = replace(distances, correction=earlier_distances.correction)
+            field = None
+            if parzen:
+                field_examples = [image.example for image in field_images]
+                sampled = run_dataset(sampler, field_examples, methods, T, track, "Sampling field images")
+                field = UnlabelledSamples(sampled.samples, parzen_measure)
+            if earlier and not labelled:
+                calibration = refit_without_labels(earlier, outputs, policy, field)
+            else:
+                calibration = fit_calibration(outputs, classes, policy, field, earlier)
+            if is_shown:
+                report_screening(outputs, images, calibration, earlier)
+                if labelled:
+                    report_outlook(outputs, calibration, classes, earlier)
+            calibration = calibration.model_copy(update={"build": sampler.build})
+            return target.with_calibration(sampler.backend, calibration, distances)
+
+        with atomic_folder(out) as draft:
+            copy = bundle.copy_to(draft, out.resolve().name)
+            for name, able in _backends_by_variant(bundle, backends).items():
+                # Closed before the bundle is replaced: Windows cannot remove a file that is open.
+                with closing(open_first(bundle.variant(name), able)) as sampler:
+                    copy = copy.with_variant(name, calibrated(sampler, copy.variant(name)))
+            sealed = copy.changed(version=bundle_version).seal(seen)
     return Bundle(out, sealed.manifest)
 
 

@@ -61,7 +61,21 @@ def write_standalone(
     """
     check_target(out)
     check_frame(frame)
-    stored = Bundle.open(Path(bundle))
+    with only_writer(out):
+        contents = _tested_file(Bundle.open(Path(bundle)), method, T, precision, frame)
+        with atomic_file(out) as draft:
+            draft.write_bytes(contents)
+            signature_path(out).unlink(missing_ok=True)
+    return out
+
+
+def _tested_file(
+    stored: Bundle,
+    method: Method | str | None,
+    T: int,
+    precision: Precision | str | None,
+    frame: tuple[int, int] | None,
+) -> bytes:
     if frame and precision is None:
         stored = stored.variant(VariantName.GPU if VariantName.GPU in stored.manifest.variants else None)
     with Predictor(_in_precision(stored, precision), "cpu", warm_up=False) as predictor:
@@ -73,10 +87,7 @@ def write_standalone(
     contents = model.SerializeToString()
     if failure := next(failures(open_session(contents, CPU), cases, frame), None):
         raise ExportError(f"the standalone graph differs from the runtime: {failure}")
-    with only_writer(out), atomic_file(out) as draft:
-        draft.write_bytes(contents)
-        signature_path(out).unlink(missing_ok=True)
-    return out
+    return contents
 
 
 def _in_precision(bundle: Bundle, precision: Precision | str | None) -> Bundle:
