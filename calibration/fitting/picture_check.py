@@ -24,7 +24,7 @@ from edge_uq.decision.picture_check import PictureCheck
 from edge_uq.imaging import artefacts
 from edge_uq.imaging.input_spec import InputSpec
 from edge_uq.imaging.loading import load_input_image
-from edge_uq.imaging.spoiling import SPOILT
+from edge_uq.imaging.spoiling import SPOILT, is_changed
 from edge_uq.progress import ProgressCallback
 from edge_uq.result import Reason
 from edge_uq.runtime.sampler import Sampler
@@ -37,8 +37,6 @@ _SKIN_DIAGNOSIS = re.compile("melanom|na?ev(us|i)|kerato[st]|basal cell|dermatof
 
 FALSE_ALARMS, _REJECT_FALSE_ALARMS = 0.02, 0.003
 _MAX_IMAGES, _SPOILT_COPIES, _USABLE_COPIES, _REJECT_COPIES = 2000, 4, 2, 6
-_MIN_CHANGE = 0.5
-"""In levels. A copy that differs less from its image is not spoilt, as a grey scan is not by losing its colour."""
 _INVERSE_PENALTY = 0.03
 _FOLDS = 3
 _USABLE = -1
@@ -203,7 +201,7 @@ def _draw_copies(
             kind = kinds[(place * _SPOILT_COPIES + turn) % len(kinds)]
             base = artefacts.with_artefacts(source, harmless, rng) if rng.random() < 0.25 else source
             spoilt = ways[kind](base, rng)
-            if cv2.norm(spoilt, base, cv2.NORM_L1) / base.size >= _MIN_CHANGE:
+            if is_changed(base, spoilt):
                 drawn.append((kind, shrunk(spoilt)))
         outputs = sampler.draw_many(np.stack([pixels for _, pixels in drawn]), [], range(1), 0)
         statistics = np.stack([one.statistics for one in outputs])

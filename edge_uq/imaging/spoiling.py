@@ -11,6 +11,7 @@ from edge_uq.arrays import Floats, Pixels
 from edge_uq.imaging.artefacts import Artefact
 
 Generator = np.random.Generator
+_MIN_CHANGE = 0.5  # In levels.
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
@@ -221,9 +222,16 @@ SPOILT: dict[Artefact, str] = {
 _TRAINING_DRAWS = [*SPOILT, *3 * [ghosted, tinted, far_away]]
 
 
+def is_changed(image: Pixels, copy: Pixels) -> bool:
+    """Return whether the copy is spoilt at all. A grey scan, for instance, is not spoilt by losing its colour."""
+    return cv2.norm(copy, image, cv2.NORM_L1) / image.size >= _MIN_CHANGE
+
+
 def partly_spoilt(image: Pixels, rng: Generator) -> tuple[Pixels, float]:
     """Return the image spoilt in any one way, and how much of that shows: all, a faint copy, or only in places."""
     spoilt, extent = _TRAINING_DRAWS[rng.integers(len(_TRAINING_DRAWS))](image, rng), rng.random()
+    if not is_changed(image, spoilt):
+        return image, 0
     if extent < 0.55:
         return spoilt, 1
     coarse = np.full((1, 1), rng.uniform(0.3, 1)) if extent < 0.85 else rng.uniform(-0.5, 2, (4, 4))

@@ -83,7 +83,7 @@ def test_a_stored_run_that_names_no_noise_model_had_the_beta_mixture(run, data, 
     copy = shutil.copytree(run.folder, tmp_path / "copy")
     fields = json.loads((copy / "run.json").read_text())
     del fields["recipe"]["noise_model"]
-    (copy / "run.json").write_text(json.dumps(fields))
+    (copy / "run.json").write_text(json.dumps(fields | {"format_version": 3}))
     assert Run.open(copy).record.recipe.noise_model == "beta-mixture"
     assert train(data, copy, tiny_recipe).record.weights_sha256 == run.record.weights_sha256
     with pytest.raises(UsageError, match="noise_model"):
