@@ -87,12 +87,10 @@ def picture_check(
     for listed in rejects:
         row = _fit_to_rejects(sampler, listed, usable, held_out, track)
         parts.append((row, row.scores(held_out.statistics)))
-    # As in one check, only the leading reason keeps its score.
-    highest = np.max([values for _, scores in parts for values in scores.values()], axis=0)
     joined: dict[str, Floats] = {}
     for _, scores in parts:
         for name, values in scores.items():
-            joined[name] = np.where(values == highest, values, joined.get(name, -np.inf))
+            joined[name] = np.maximum(values, joined.get(name, -np.inf))
     return reduce(operator.add, (check for check, _ in parts)), joined
 
 
@@ -133,7 +131,7 @@ def _fit_to_rejects(
 def _rows_that_suit(earlier: PictureCheck, statistics: Floats) -> PictureCheck:
     """Return what of a maker's check still serves for a site's (N, K) images. Its rows for rejects go one by one."""
     flagged = statistics @ earlier.weights.T + earlier.biases > 0
-    is_reject = np.array([reason is Reason.UNSUITABLE for reason in earlier.reasons])
+    is_reject = earlier.is_reject
     shares = np.where(is_reject, flagged.mean(axis=0), flagged[:, ~is_reject].any(axis=1).mean())
     for kind, share in {True: shares[is_reject].max(initial=0), False: shares[~is_reject].max(initial=0)}.items():
         if share > _ANOTHER_CAMERA:

@@ -24,7 +24,19 @@ class PictureCheck:
     """For each row."""
 
     def scores(self, statistics: Floats) -> dict[str, Floats]:
-        """Return (...) for each reason: the highest row's score where that row is its own, and else minus infinity."""
+        """Return (...) for each reason. In each of `parts`, all but the highest row's reason get minus infinity."""
+        return {name: score for part in self.parts for name, score in part._leading_scores(statistics).items()}
+
+    @cached_property
+    def parts(self) -> list["PictureCheck"]:
+        """The rows for spoilt pictures, and those for a maker's rejects. Fitted apart, their scores do not compare."""
+        return [self.rows(chosen) for chosen in (~self.is_reject, self.is_reject) if chosen.any()]
+
+    @property
+    def is_reject(self) -> Flags:
+        return np.array([reason is Reason.UNSUITABLE for reason in self.reasons], bool)
+
+    def _leading_scores(self, statistics: Floats) -> dict[str, Floats]:
         rows = np.vecdot(self.weights, statistics[..., None, :]) + self.biases
         highest, leader = rows.max(axis=-1), rows.argmax(axis=-1)
         leads = np.array([gives[leader] for gives in self.rows_by_name.values()])

@@ -163,6 +163,10 @@ def _distance(name: str, distance: Mahalanobis, sampled: Sampled) -> Value:
 
 def _learnt_scores(check: PictureCheck, statistics: Value) -> dict[str, Value]:
     """`PictureCheck.scores`, with 0 for minus infinity, which not every engine computes with. Both pass."""
-    rows = op("Gemm", statistics.reshape(1, -1), check.weights, check.biases, transB=1)
-    highest, leader = rows.max(), op("ArgMax", rows, axis=1, keepdims=0)
-    return {name: highest * op("Gather", gives.astype(float), leader) for name, gives in check.rows_by_name.items()}
+    scores = {}
+    for part in check.parts:
+        rows = op("Gemm", statistics.reshape(1, -1), part.weights, part.biases, transB=1)
+        highest, leader = rows.max(), op("ArgMax", rows, axis=1, keepdims=0)
+        for name, gives in part.rows_by_name.items():
+            scores[name] = highest * op("Gather", gives.astype(float), leader)
+    return scores

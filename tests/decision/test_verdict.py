@@ -131,6 +131,16 @@ def test_balanced_probabilities_take_the_classes_shares_out(prevalence, odds):
     assert mel / nv == pytest.approx(odds)
 
 
+def test_a_makers_rejects_and_the_spoilt_kinds_never_hide_each_other():
+    check = PictureCheck(np.eye(3), np.full(3, -1.0), (Reason.HAZY, Reason.SMALL_LESION, Reason.UNSUITABLE))
+    scores = check.scores(np.array([[2.0, 3, 9], [9, 3, 2]]))
+    assert {name: score.tolist() for name, score in scores.items()} == {
+        "check/hazy": [-np.inf, 8],
+        "check/small-lesion": [2, -np.inf],
+        "check/unsuitable-picture": [8, 1],
+    }
+
+
 def test_the_learnt_check_gives_its_leading_reason_unless_that_is_turned_off():
     check = PictureCheck(np.eye(2), np.array([-1.0, -1.0]), (Reason.HAZY, Reason.WRONG_COLOURS))
 
