@@ -35,7 +35,7 @@ _REASONS = [Reason(reason) for reason in SPOILT.values()]
 _ONLY_FOR_SKIN = (Reason.SMALL_LESION, Reason.NO_LESION)
 _SKIN_DIAGNOSIS = re.compile("melanom|na?ev(us|i)|kerato[st]|basal cell|dermatofib", re.IGNORECASE)
 
-FALSE_ALARMS, _REJECT_FALSE_ALARMS = 0.02, 0.003
+FALSE_ALARMS, _REJECT_FALSE_ALARMS = 0.04, 0.003
 _MAX_IMAGES, _SPOILT_COPIES, _USABLE_COPIES, _REJECT_COPIES = 2000, 4, 2, 6
 _INVERSE_PENALTY = 0.03
 _FOLDS = 3
