@@ -84,7 +84,7 @@ def collections(predictor: Predictor, images: list[GroupedImage]) -> None:
 def elsewhere(predictor: Predictor, data: Path) -> None:
     rows = [
         [name, *Answers.of(predictor, group_images(read_labelled(data / name))).safety()]
-        for name in ("isic2018-validation", "phone-photos")
+        for name in ("isic2018-validation", "new-clinics/uda", "new-clinics/msk", "phone-photos")
     ]
     for name in ("other-diagnoses", "photos", "breast-ultrasound"):
         results = list(predictor.predict_many(find_images(data / name), method="single"))

@@ -4,7 +4,6 @@ Each function gives an old file the values that keep its answers, so that no mod
 """
 
 import json
-import zlib
 from typing import Any
 
 import numpy as np
@@ -55,16 +54,8 @@ def upgraded_samples(tensors: Tensors) -> Tensors:
         added |= {"lesions": np.arange(len(tensors["labels"])), "lesions_unknown": np.array([True])}
     for name, logarithms in tensors.items():
         if (method := name.removeprefix("log_samples/")) != name:
-            added[f"packed/{method}/log_samples"] = _with_byte_steps(logarithms, tensors.get(f"more_samples/{method}"))
+            added[f"packed/{method}/log_samples"] = logarithms
     return added | tensors
-
-
-def _with_byte_steps(first: np.ndarray, rest: np.ndarray | None) -> np.ndarray:
-    """Return the logarithms of a shipped run that has not yet been exported in the final format 4."""
-    if rest is None:
-        return first
-    differences = np.frombuffer(zlib.decompress(rest.tobytes()), np.uint8).reshape(len(first), -1, first.shape[2])
-    return np.concatenate([first, differences.cumsum(axis=1, dtype=np.uint8) / np.float32(-16)], axis=1)
 
 
 def _is_before(version: int, fields: Any) -> bool:
