@@ -19,7 +19,7 @@ from edge_uq.sampling.methods import Method
 _TRIES = 9
 # Engines round differently, and a lower precision magnifies that. A change of light by this share does a little more.
 _EXACT_JITTER, _ROUNDED_JITTER = 0.0005, 0.015
-_LEAST_ROOM = 1e-5
+_LEAST_ROOM, _LEAST_SHARE = 1e-5, 1e-4
 Case = dict[str, Any]
 """A frame's `shape`, its bytes in hexadecimal as `image`, and for each of the `outputs` a `low` and a `high`."""
 
@@ -94,5 +94,9 @@ def _frames(spec: InputSpec) -> list[Pixels]:
 def _bounds(tries: np.ndarray, jitter: float) -> dict[str, list[float]]:
     """Return the range of (tries, values). Floats get room on each side: twice that range, and a share."""
     low, high = tries.min(axis=0), tries.max(axis=0)
-    room = 2 * (high - low) + jitter * np.abs(high) + _LEAST_ROOM if tries.dtype.kind == "f" else 0
-    return {"low": (low - room).tolist(), "high": (high + room).tolist()}
+    if tries.dtype.kind != "f":
+        return {"low": low.tolist(), "high": high.tolist()}
+    room = 2 * (high - low) + jitter * np.abs(high) + _LEAST_ROOM
+    # A small measure varies by more than its own size, and an output that is stuck at 0 would otherwise pass.
+    floor = np.where(low > _LEAST_ROOM, _LEAST_SHARE * low, -np.inf)
+    return {"low": np.maximum(low - room, floor).tolist(), "high": (high + room).tolist()}
