@@ -205,7 +205,7 @@ SPOILT: dict[Artefact, str] = {
     noisy: "noisy",
     banded: "noisy",
     oversaturated: "over-processed",
-    smoothed: "over-processed",
+    smoothed: "blurred",  # A defocus without noise looks the same, and is far more common.
     oversharpened: "over-processed",
     harsh_contrast: "over-processed",
     posterised: "over-processed",
