@@ -13,7 +13,7 @@ import torch
 from drawn import write_set
 from hypothesis import settings
 
-from edge_uq import Method, Predictor
+from edge_uq import Method, Predictor, Reason
 from edge_uq.backends.protocol import Capacity
 from edge_uq.backends.tensorrt import builder
 from edge_uq.bundle import locations
@@ -157,6 +157,19 @@ def predictor(bundle):
 @pytest.fixture(scope="session")
 def reference():
     return Predictor.reference("cpu")
+
+
+@pytest.fixture(scope="session")
+def reference_for_drawings(reference, tmp_path_factory):
+    """The shipped model without its check of blur, which sends every drawn lesion back."""
+    bundle = reference.bundle
+    copy = bundle.copy_to(tmp_path_factory.mktemp("for-drawings"), "reference")
+    for name in (None, *bundle.manifest.variants):
+        calibration, distances = bundle.variant(name).calibration("cpu")
+        policy = calibration.policy.model_copy(update={"disabled_checks": (Reason.BLURRED,)})
+        lenient = calibration.model_copy(update={"policy": policy})
+        copy = copy.with_variant(name, copy.variant(name).with_calibration("cpu", lenient, distances))
+    return Predictor(copy.seal(bundle.seen()).folder, "cpu")
 
 
 @dataclass

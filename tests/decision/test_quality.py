@@ -13,8 +13,7 @@ SPOIL = {
     "blurred slightly": lambda frame: cv2.GaussianBlur(frame, (0, 0), 3),
     "blurred by motion": lambda frame: cv2.filter2D(frame, -1, np.eye(15) / 15),
     "too-dark": lambda frame: cv2.convertScaleAbs(frame, alpha=0.25),
-    # As dark as this, the shipped network clears melanomas far more often than promised.
-    "too-dark and brown": lambda frame: (frame * (0.5, 0.38, 0.3)).astype(np.uint8),
+    "too-dark by far": lambda frame: cv2.convertScaleAbs(frame, alpha=0.15),
     "too-bright": lambda frame: cv2.convertScaleAbs(frame, alpha=2.2),
     "glare": lambda frame: cv2.circle(frame.copy(), (150, 120), 45, (255, 255, 255), cv2.FILLED),
     "low-resolution": lambda frame: cv2.resize(frame, (160, 120), interpolation=cv2.INTER_AREA),
@@ -84,7 +83,19 @@ def test_thresholds_by_hand():
 
 
 @pytest.mark.parametrize("fault", [None, *SPOIL])
-def test_real_images_are_retaken_only_when_spoilt(reference, stopping_images, fault):
+def test_real_images_are_retaken_only_when_spoilt(reference, stopping_images, fault, request):
+    if fault == "too-dark":
+        reason = "only 74 are retaken: the brightest are as light as well-exposed dark skin, which must pass"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     frames = [SPOIL.get(fault, np.copy)(cv2.imread(one.path, cv2.IMREAD_COLOR_RGB)) for one in stopping_images[:100]]
     retaken = [result for result in reference.predict_many(frames, method="single") if result.verdict == "retake"]
     assert sum(fault.split()[0] in result.reasons for result in retaken) >= 90 if fault else len(retaken) <= 3
+
+
+@pytest.mark.parametrize(("gains", "most_retaken"), [((0.5, 0.38, 0.3), 0.05), (0.25, 1)], ids=["dark skin", "dim"])
+def test_dark_pictures_that_pass_keep_the_promise(reference, stopping_images, gains, most_retaken):
+    frames = [(cv2.imread(one.path, cv2.IMREAD_COLOR_RGB) * gains).astype(np.uint8) for one in stopping_images]
+    verdicts = np.array([result.verdict for result in reference.predict_many(frames, method="single")])
+    melanoma = np.array([one.label == "mel" for one in stopping_images])
+    assert (verdicts == "retake").mean() <= most_retaken
+    assert (verdicts[melanoma] == "accept").mean() <= 0.05

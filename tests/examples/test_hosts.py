@@ -51,13 +51,13 @@ def folder_named_by(variable):
 
 
 @pytest.fixture(scope="module")
-def model(reference, tmp_path_factory):
-    return write_standalone(reference.bundle.folder, tmp_path_factory.mktemp("hosts") / "lesion.onnx", T=2)
+def model(reference_for_drawings, tmp_path_factory):
+    return write_standalone(reference_for_drawings.bundle.folder, tmp_path_factory.mktemp("hosts") / "lesion.onnx", T=2)
 
 
 @pytest.fixture(scope="module")
-def fixed_model(reference, model):
-    return write_standalone(reference.bundle.folder, model.with_name("fixed.onnx"), T=2, frame=(240, 365))
+def fixed_model(reference_for_drawings, model):
+    return write_standalone(reference_for_drawings.bundle.folder, model.with_name("fixed.onnx"), T=2, frame=(240, 365))
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +85,7 @@ def assert_as_the_runtime(answers, results):
 
 
 def test_the_cpp_host_reads_image_files_and_gives_the_runtimes_answers(
-    reference, model, fixed_model, damaged_model, frames, tmp_path
+    reference_for_drawings, model, fixed_model, damaged_model, frames, tmp_path
 ):
     prefix, host = folder_named_by("EDGE_UQ_ONNXRUNTIME_CPP"), tmp_path / "host"
     headers = ("include", "include/onnxruntime/core/session", "include/glib-2.0", "lib/glib-2.0/include")
@@ -102,7 +102,7 @@ def test_the_cpp_host_reads_image_files_and_gives_the_runtimes_answers(
     pictures[0].transpose(Image.Transpose.ROTATE_90).save(files[3], quality=95, exif=sideways)
     pictures[0].save(files[4], quality=5)
     Image.fromarray(np.dstack([frames[0], 255 * frames[0].any(axis=2).astype(np.uint8)])).save(files[5])
-    finished, results = run(host, model, *files), list(reference.predict_many(files, T=2))
+    finished, results = run(host, model, *files), list(reference_for_drawings.predict_many(files, T=2))
     assert (finished.returncode, finished.stderr) == (0, "self-test passed\n")
     assert_as_the_runtime([(*words[:3], words[3:]) for words in map(str.split, finished.stdout.splitlines())], results)
     assert results[4].verdict == "retake"
@@ -117,7 +117,7 @@ def test_the_cpp_host_reads_image_files_and_gives_the_runtimes_answers(
         assert (finished.returncode, finished.stdout, cause in finished.stderr) == (1, "", True), finished.stderr
 
 
-def test_onnxruntime_web_gives_the_runtimes_answers(reference, model, damaged_model, frames, tmp_path):
+def test_onnxruntime_web_gives_the_runtimes_answers(reference_for_drawings, model, damaged_model, frames, tmp_path):
     (tmp_path / "node_modules").symlink_to(folder_named_by("EDGE_UQ_NODE_MODULES"))
     shutil.copy(EXAMPLES / "web_host" / "host.mjs", tmp_path)
     (tmp_path / "main.mjs").write_text(NODE_SCRIPT)
@@ -129,9 +129,9 @@ def test_onnxruntime_web_gives_the_runtimes_answers(reference, model, damaged_mo
     finished = run(*node, model, *names, cwd=tmp_path)
     assert finished.returncode == 0, finished.stderr[-2000:]
     answers = [json.loads(line) for line in finished.stdout.splitlines()]
-    assert {answer["bundle"] for answer in answers} == {reference.bundle.sha256}
+    assert {answer["bundle"] for answer in answers} == {reference_for_drawings.bundle.sha256}
     found = [[answer[name] for name in ("verdict", "label", "confidence", "reasons")] for answer in answers]
-    assert_as_the_runtime(found, list(reference.predict_many(frames, T=2)))
+    assert_as_the_runtime(found, list(reference_for_drawings.predict_many(frames, T=2)))
 
     finished = run(*node, damaged_model, *names, cwd=tmp_path)
     assert (finished.returncode, finished.stdout, "`verdict` is out of bounds" in finished.stderr) == (1, "", True)
@@ -177,12 +177,12 @@ def parsed(lines):
 
 
 def test_a_browser_runs_the_shipped_models_fixed_file_on_webassembly(
-    example_page, reference, fixed_model, frames, tmp_path
+    example_page, reference_for_drawings, fixed_model, frames, tmp_path
 ):
     fitting = [frames[0], frames[0] // 12]
     lines, dispatches = answers_in_the_browser(example_page, "wasm", fixed_model, [*fitting, frames[1]], tmp_path)
     assert (lines.pop(), dispatches) == ("error: 2.png: the frame is 200x200, and this file takes only 240x365", 0)
-    in_float = Predictor(reference.bundle.for_backend("webgpu"), "cpu")
+    in_float = Predictor(reference_for_drawings.bundle.for_backend("webgpu"), "cpu")
     assert_as_the_runtime(parsed(lines), list(in_float.predict_many(fitting, T=2)))
 
 

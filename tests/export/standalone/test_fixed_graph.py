@@ -24,8 +24,10 @@ FULL_HD = (1080, 1920)
 
 
 @pytest.fixture(scope="module")
-def shipped(reference, tmp_path_factory):
-    return write_standalone(reference.bundle.folder, tmp_path_factory.mktemp("fixed") / "hd.onnx", frame=FULL_HD)
+def shipped(reference_for_drawings, tmp_path_factory):
+    return write_standalone(
+        reference_for_drawings.bundle.folder, tmp_path_factory.mktemp("fixed") / "hd.onnx", frame=FULL_HD
+    )
 
 
 def network_partitions(path, monkeypatch):
@@ -77,24 +79,26 @@ def test_it_has_fixed_shapes_no_control_flow_no_doubles_and_at_most_10_mb(shippe
     assert shipped.stat().st_size <= 10_000_000
 
 
-def test_the_mobile_checker_finds_the_network_in_one_partition(shipped, reference, monkeypatch):
-    assert network_partitions(shipped, monkeypatch) == [[layers(reference.bundle)]] * 3
+def test_the_mobile_checker_finds_the_network_in_one_partition(shipped, reference_for_drawings, monkeypatch):
+    assert network_partitions(shipped, monkeypatch) == [[layers(reference_for_drawings.bundle)]] * 3
 
 
-def test_an_int8_network_is_one_partition_for_nnapi_alone(reference, tmp_path, monkeypatch):
-    path = write_standalone(reference.bundle.folder, tmp_path / "int8.onnx", T=2, precision="int8", frame=(240, 320))
+def test_an_int8_network_is_one_partition_for_nnapi_alone(reference_for_drawings, tmp_path, monkeypatch):
+    path = write_standalone(
+        reference_for_drawings.bundle.folder, tmp_path / "int8.onnx", T=2, precision="int8", frame=(240, 320)
+    )
     nnapi, *core_ml = network_partitions(path, monkeypatch)
-    assert nnapi == [layers(reference.bundle)]
+    assert nnapi == [layers(reference_for_drawings.bundle)]
     assert all(len(partitions) > 1 for partitions in core_ml)
 
 
-def test_it_gives_the_runtimes_answers_with_a_round_field_or_bars(shipped, reference):
+def test_it_gives_the_runtimes_answers_with_a_round_field_or_bars(shipped, reference_for_drawings):
     picture = cv2.imread(Path(__file__).parents[3] / "examples" / "images" / "drawn-pale-tan.jpg")[..., ::-1]
     whole = cv2.resize(picture, FULL_HD[::-1])
     pillared = np.pad(cv2.resize(picture, (1440, 1080)), ((0, 0), (200, 280), (0, 0)))
     small = np.pad(cv2.resize(picture, (120, 90)), ((900, 90), (1800, 0), (0, 0)), constant_values=255)
     frames = [whole, round_field(whole, np.random.default_rng(0)), pillared, small, 0 * whole]
-    assert_same_answers(shipped, Predictor(reference.bundle.for_backend("webgpu"), "cpu"), frames, 16)
+    assert_same_answers(shipped, Predictor(reference_for_drawings.bundle.for_backend("webgpu"), "cpu"), frames, 16)
 
 
 def test_it_takes_frames_of_its_own_size_alone(tmp_path):
