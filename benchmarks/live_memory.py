@@ -1,11 +1,12 @@
 """What a live stream remembers, and what that costs.
 
 Given the shipped model's labelled images: how often a referred lesion is forgotten, and how often another is taken for
-it. No network runs. Without them: resident memory over 10,000 camera frames, on Linux only.
+it. No network runs. Given `--frames`: resident memory over 10,000 camera frames, on Linux only.
 """
 
 import argparse
 import re
+from itertools import islice
 from pathlib import Path
 
 import cv2
@@ -14,11 +15,13 @@ from filming import SURROUNDS, film, placed_again
 from markdown_tables import table
 
 from edge_uq import LiveStream, Predictor
+from edge_uq.folders import find_images
 from edge_uq.live.change import Scene
 from edge_uq.live.memory import MAX_LESIONS
 from edge_uq.live.recognition import Appearance
 
-FRAMES, SETTLING, FRAMES_PER_SCENE = 10_000, 200, 20
+FRAMES, SCENES, FRAMES_PER_SCENE = 10_000, 40, 20
+SETTLING = SCENES * FRAMES_PER_SCENE  # By then the stream remembers as many referred lesions as it ever will.
 LESIONS = 43 * len(SURROUNDS)
 LIGHT, FRAMING = {"gain": 1.25, "cast": 0.1}, {"turn": True, "shift": 0.15, "zoom": 1.25}
 CHANGES = {
@@ -74,8 +77,8 @@ def resident() -> float:
     return int(re.search(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
 
 
-def resident_growth() -> str:
-    pictures = [cv2.imread(path) for path in sorted((Path(__file__).parents[1] / "examples" / "images").glob("*.jpg"))]
+def resident_growth(folder: Path) -> str:
+    pictures = [cv2.imread(path) for path in islice(find_images(folder), SCENES)]
     verdicts = 0
     # Every frame is worked on, and the last of each scene gets a verdict.
     with Predictor.reference() as predictor, LiveStream(predictor, channels="bgr", hold=FRAMES_PER_SCENE - 1) as stream:
@@ -90,9 +93,11 @@ def resident_growth() -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, nargs="?", help="the shipped model's labelled images")
-    data = parser.parse_args().data
-    print(rates(data, LESIONS) if data else resident_growth())
+    given = parser.add_mutually_exclusive_group(required=True)
+    given.add_argument("data", type=Path, nargs="?", help="the shipped model's labelled images")
+    given.add_argument("--frames", type=Path, help="a folder of real images; drawn ones get no verdict")
+    arguments = parser.parse_args()
+    print(rates(arguments.data, LESIONS) if arguments.data else resident_growth(arguments.frames))
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ T = 32
 
 def part(whole: Measurement, rows: np.ndarray) -> Measurement:
     outputs = whole.outputs
-    own = {name: getattr(outputs, name)[rows] for name in ("labels", "lesions", "quality")}
+    own = {name: getattr(outputs, name)[rows] for name in ("labels", "lesions", "quality", "collections")}
     own |= {
         name: {key: value[rows] for key, value in getattr(outputs, name).items()} for name in ("samples", "distances")
     }

@@ -35,7 +35,7 @@ def scores(model: Model) -> dict[str, Score]:
     def relative(images: Images) -> Floats:
         # The background's covariance is that within the classes, which whitening makes I, plus that between them.
         between = np.cov(plain.centres.T, fweights=np.bincount(training.labels))
-        whitened = (points(images) - plain.origin) @ plain.whitening.T
+        whitened = plain.whiten(points(images) - plain.origin)
         background = np.vecdot(whitened, np.linalg.solve(np.eye(len(between)) + between, whitened.T).T)
         return plain(points(images)) ** 2 - background
 
