@@ -25,7 +25,7 @@ def save_graphs(files: dict[str, onnx.GraphProto], sampler: onnx.GraphProto, net
     with (folder / network.weights).open("wb") as file:
         for tensor in (tensor for tensor in sampler.initializer if len(tensor.raw_data) >= _SMALLEST_SHARED):
             file.write(bytes(-file.tell() % 64))
-            half = _as_float16(tensor) if network.widened_sampler else None
+            half = as_float16(tensor, f"{tensor.name}.stored") if network.widened_sampler else None
             stored[tensor.name] = _outside(half or tensor, network.weights, file.tell())
             widened[tensor.name] = _outside(tensor, WIDENED_WEIGHTS, 2 * file.tell()) if half else stored[tensor.name]
             file.write((half or tensor).raw_data)
@@ -35,11 +35,12 @@ def save_graphs(files: dict[str, onnx.GraphProto], sampler: onnx.GraphProto, net
         _save(graph, stored, folder / name)
 
 
-def _as_float16(tensor: TensorProto) -> TensorProto | None:
+def as_float16(tensor: TensorProto, name: str) -> TensorProto | None:
+    """Return a float32 tensor as float16 under this name, or None if it would lose anything by that."""
     values = numpy_helper.to_array(tensor)
     with np.errstate(over="ignore"):
         is_exact = values.dtype == np.float32 and np.array_equal(values.astype(np.float16), values)
-    return numpy_helper.from_array(values.astype(np.float16), f"{tensor.name}.stored") if is_exact else None
+    return numpy_helper.from_array(values.astype(np.float16), name) if is_exact else None
 
 
 def _outside(tensor: TensorProto, file: str, offset: int) -> TensorProto:

@@ -6,6 +6,7 @@ import onnx_ir as ir
 from onnx import GraphProto, NodeProto, TensorProto, numpy_helper
 
 from edge_uq.export.graph.editing import Builder, replace_nodes
+from edge_uq.export.graph.weights_file import as_float16
 from edge_uq.export.standalone.network_graph import NETWORK
 
 _MOST_SLICES = 512
@@ -62,12 +63,8 @@ def _halve_weights(builder: Builder) -> None:
     """Store as float16 each tensor that loses nothing by it, as a run's weights do. The engine casts it at loading."""
     nodes = _take_nodes(builder.graph)
     for tensor in builder.graph.initializer:
-        if tensor.data_type != TensorProto.FLOAT or np.prod(tensor.dims) < _LEAST_TO_HALVE:
-            continue
-        name, values = tensor.name, numpy_helper.to_array(tensor)
-        with np.errstate(over="ignore"):
-            halved = values.astype(np.float16)
-        if np.array_equal(halved, values):
-            tensor.CopyFrom(numpy_helper.from_array(halved, f"{name}.float16"))
+        name = tensor.name
+        if np.prod(tensor.dims) >= _LEAST_TO_HALVE and (halved := as_float16(tensor, f"{name}.float16")):
+            tensor.CopyFrom(halved)
             builder("Cast", tensor.name, to=TensorProto.FLOAT, output=name)
     builder.graph.node.extend(nodes)
