@@ -27,6 +27,7 @@ from edge_uq.data.datasets import read_examples, read_unlabelled
 from edge_uq.data.grouping import group_images
 from edge_uq.data.label_files import USUAL_COLUMNS, Columns
 from edge_uq.decision.ood_scores import MEASURES
+from edge_uq.decision.thresholds import Calibration, Policy
 from edge_uq.errors import UsageError
 from edge_uq.names import Split
 from edge_uq.progress import ProgressCallback, silent
@@ -77,21 +78,10 @@ def calibrate(
         labelled = bool(examples[0].label)
         methods = list(bundle.manifest.methods[0].contains)
         asked = PolicyOptions(critical, max_error, sensitivity, prevalence, no_check)
-        if labelled:
-            policy = (asked.over(old.policy) if old else asked).policy(classes)
-        elif old is None:
-            raise UsageError(
-                f"{model}: has never been calibrated, so unlabelled images are not enough; give labelled ones"
-            )
-        elif asked != PolicyOptions(no_check=no_check):
-            raise UsageError("--critical, --max-error, --sensitivity and --prevalence need labelled images")
-        else:
-            policy = old.policy.model_copy(update={"disabled_checks": asked.over(old.policy).disabled_checks()})
+        policy = _policy(asked, old, classes, labelled, model)
+        if old and not labelled:
             methods, T = list(old.by_method), max(map(len, old.by_method.values()))
-        if parzen_measure not in MEASURES:
-            raise UsageError(f"no measure is called {parzen_measure}; choose from {', '.join(MEASURES)}")
-        if parzen and MEASURES[parzen_measure].min_samples > 1 and not bundle.manifest.methods[0].is_sampled:
-            raise UsageError(f"one pass has no {parzen_measure}; give --parzen-measure entropy")
+        _check_parzen(parzen, parzen_measure, bundle)
         field_images = group_images(read_unlabelled(parzen), track) if parzen else []
 
         rejects = read_rejects(reject, track)
@@ -149,6 +139,26 @@ def calibrate(
                     copy = copy.with_variant(name, calibrated(sampler, copy.variant(name)))
             sealed = copy.changed(version=bundle_version).seal(seen)
     return Bundle(out, sealed.manifest)
+
+
+def _policy(
+    asked: PolicyOptions, old: Calibration | None, classes: Sequence[str], labelled: bool, model: Path
+) -> Policy:
+    """Return the bundle's policy with the changes that were asked for. Without labels, only its checks can change."""
+    if labelled:
+        return (asked.over(old.policy) if old else asked).policy(classes)
+    if old is None:
+        raise UsageError(f"{model}: has never been calibrated, so unlabelled images are not enough; give labelled ones")
+    if asked != PolicyOptions(no_check=asked.no_check):
+        raise UsageError("--critical, --max-error, --sensitivity and --prevalence need labelled images")
+    return old.policy.model_copy(update={"disabled_checks": asked.over(old.policy).disabled_checks()})
+
+
+def _check_parzen(field_folder: Path | None, name: str, bundle: Bundle) -> None:
+    if name not in MEASURES:
+        raise UsageError(f"no measure is called {name}; choose from {', '.join(MEASURES)}")
+    if field_folder and MEASURES[name].min_samples > 1 and not bundle.manifest.methods[0].is_sampled:
+        raise UsageError(f"one pass has no {name}; give --parzen-measure entropy")
 
 
 def _backends_by_variant(bundle: Bundle, backends: list[BackendName]) -> dict[VariantName | None, list[BackendName]]:
