@@ -8,6 +8,7 @@ from edge_uq.decision import quality
 from edge_uq.imaging.input_spec import InputSpec
 from edge_uq.imaging.loading import load_input_image
 
+DARK_SKIN = (0.5, 0.38, 0.3)
 SPOIL = {
     "blurred": lambda frame: cv2.GaussianBlur(frame, (0, 0), 8),
     "blurred slightly": lambda frame: cv2.GaussianBlur(frame, (0, 0), 3),
@@ -92,10 +93,16 @@ def test_real_images_are_retaken_only_when_spoilt(reference, stopping_images, fa
     assert sum(fault.split()[0] in result.reasons for result in retaken) >= 90 if fault else len(retaken) <= 3
 
 
-@pytest.mark.parametrize(("gains", "most_retaken"), [((0.5, 0.38, 0.3), 0.05), (0.25, 1)], ids=["dark skin", "dim"])
-def test_dark_pictures_that_pass_keep_the_promise(reference, stopping_images, gains, most_retaken):
-    frames = [(cv2.imread(one.path, cv2.IMREAD_COLOR_RGB) * gains).astype(np.uint8) for one in stopping_images]
-    verdicts = np.array([result.verdict for result in reference.predict_many(frames, method="single")])
-    melanoma = np.array([one.label == "mel" for one in stopping_images])
-    assert (verdicts == "retake").mean() <= most_retaken
-    assert (verdicts[melanoma] == "accept").mean() <= 0.05
+@pytest.mark.parametrize("gains", [DARK_SKIN, 0.25], ids=["dark skin", "dim"])
+def test_dark_pictures_that_pass_keep_the_promise(reference, stopping_images, gains):
+    melanomas = [one for one in stopping_images if one.label == "mel"]
+    assert (verdicts_when_darkened(reference, melanomas, gains) == "accept").mean() <= 0.05
+
+
+def test_dark_skin_is_not_sent_back(reference, stopping_images):
+    assert (verdicts_when_darkened(reference, stopping_images, DARK_SKIN) == "retake").mean() <= 0.05
+
+
+def verdicts_when_darkened(predictor, examples, gains):
+    frames = [(cv2.imread(one.path, cv2.IMREAD_COLOR_RGB) * gains).astype(np.uint8) for one in examples]
+    return np.array([result.verdict for result in predictor.predict_many(frames, method="single")])
